@@ -11,6 +11,7 @@ A benchmark is one script that also serves as its own contenders::
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import os
 import platform
@@ -88,6 +89,20 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def has_bf16() -> bool:
+    """Whether the hardware computes in bf16. Elsewhere it is emulated, and slower than fp32."""
+    import torch
+
+    return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """Tune glibc's allocator as our CPU device does, so that the baselines have that gain too."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-4, 0)
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
+
+
 def matmul_peak(dtype: str = "float32", size: int = 1024) -> float:
     """Return the FLOP/s of this machine's fastest matrix product."""
     import torch
@@ -146,6 +161,16 @@ def report(options: argparse.Namespace, runs: Runs, ratios: Mapping[str, float])
     print()
     for name, ratio in ratios.items():
         print(f"{name}: {ratio:.2f}x")
+
+
+def report_race(options: argparse.Namespace, runs: Runs, reached: Callable[[list[dict[str, Any]]], bool]) -> None:
+    """Report how much sooner than each other contender ours finished, and who did not reach the target."""
+    for name, own in runs.items():
+        if not options.quick and not reached(own):
+            print(f"The median of {name} missed the target, so its time is only a lower bound.")
+    seconds = {name: median(own, "seconds") for name, own in runs.items()}
+    others = [name for name in seconds if name != "composer" and "composer" in seconds]
+    report(options, runs, {f"sooner than {name}": seconds[name] / seconds["composer"] for name in others})
 
 
 def _machine() -> dict[str, Any]:

@@ -1,24 +1,23 @@
 """Time to 92.5% on Fashion-MNIST with ResNet-8: a plain loop, MosaicML Composer, and the recipe fashion_mnist_fast.
 
 Every contender starts from the same architecture and from tensors in memory, and trains for a fixed schedule. The clock
-runs from building the model to the last step; imports, reading the files and scoring are outside it. To tune, use
---holdout, which scores on the last 5,000 training images instead of the test set.
+runs from building the model to the last step; imports, reading the files and scoring are outside it. --holdout scores
+on the last 5,000 training images instead of the test set, and --tune searches for the plain loop's settings there.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
-import ctypes
-import functools
 import gzip
 import importlib
-import platform
+import itertools
 import time
 from pathlib import Path
 from typing import Any
 
 import _harness
+import _tuning
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -29,13 +28,42 @@ TARGET, HOLDOUT = 92.5, 5000
 LABELS = {
     "composer": "Composer",
     "plain": "Plain loop",
-    "plain bf16": "Plain loop in bf16",
     "mosaicml": "MosaicML Composer",
+    "mosaicml resizing": "MosaicML Composer with ProgressiveResizing",
 }
-SGD = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4}
-BATCH, RATE, WARM_UP, EPOCHS = 64, 0.2, 0.2, 5
+SGD = {"momentum": 0.9, "nesterov": True}
+BASELINE = {
+    "optimizer": "AdamW",
+    "lr": 0.02,
+    "weight_decay": 0.03,
+    "beta2": 0.999,
+    "batch": 64,
+    "smoothing": 0.1,
+    "logit_scale": 4.0,
+    "init_scale": 1.0,
+    "warm_up": 100,
+    "decay": 0.7,
+    "bf16": "auto",
+}
+SETTINGS = {
+    "composer": {"epochs": None},  # the recipe's own
+    "plain": {**BASELINE, "epochs": 3.5},
+    "mosaicml": {**BASELINE, "epochs": 3.5},
+    "mosaicml resizing": {**BASELINE, "epochs": 5},
+}
+TRIAL_EPOCHS = 2
+MOVES = [
+    [{"optimizer": "SGD", "lr": 0.1, "weight_decay": 5e-4}],
+    [{"lr": 0.01}, {"lr": 0.04}],
+    [{"batch": 32}, {"batch": 128}],
+    [{"weight_decay": 0.01}, {"weight_decay": 0.1}],
+    [{"logit_scale": 2.0}, {"logit_scale": 8.0}],
+    [{"smoothing": 0.2}, {"beta2": 0.99}],
+    [{"decay": 0.4}, {"decay": 0.95}],
+    [{"init_scale": 0.3}, {"warm_up": 300}],
+]
 ABLATIONS = {
-    "without Muon": {"optimizer.SGD": {"lr": RATE, **SGD}, "scheduler.t_warmup": f"{WARM_UP}dur"},
+    "without Muon": {"optimizer.SGD": {"lr": 0.2, "weight_decay": 5e-4, **SGD}, "scheduler.t_warmup": "0.2dur"},
     "without bf16": {"trainer.precision": "fp32"},
     **{
         f"without {method}": {f"algorithms.{method}": None}
@@ -59,10 +87,18 @@ def normed(width_in: int, width: int, size: int, stride: int) -> list[nn.Module]
     return [nn.Conv2d(width_in, width, size, stride, size // 2, bias=False), nn.BatchNorm2d(width)]
 
 
-def resnet_8() -> nn.Module:
-    blocks = [Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2)]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-    return nn.Sequential(*normed(1, 16, 3, 1), nn.ReLU(True), *blocks, *head)
+class ResNet8(nn.Sequential):
+    def __init__(self, settings: argparse.Namespace) -> None:
+        blocks = [Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2)]
+        head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+        super().__init__(*normed(1, 16, 3, 1), nn.ReLU(True), *blocks, *head)
+        self.logit_scale = settings.logit_scale
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data *= settings.init_scale
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images) * self.logit_scale
 
 
 def read(options: argparse.Namespace) -> tuple[Split, Split]:
@@ -82,63 +118,66 @@ def read(options: argparse.Namespace) -> tuple[Split, Split]:
 class Batches:
     """Shuffled batches of tensors in memory, with no cost per sample."""
 
-    batch_size = BATCH
-
-    def __init__(self, data: Split) -> None:
-        self.data = data
+    def __init__(self, data: Split, batch_size: int) -> None:
+        self.data, self.batch_size = data, batch_size
 
     def __len__(self) -> int:
-        return len(self.data[1]) // BATCH
+        return len(self.data[1]) // self.batch_size
 
     def __iter__(self) -> Any:
-        for rows in torch.randperm(len(self.data[1])).split(BATCH)[: len(self)]:
+        for rows in torch.randperm(len(self.data[1])).split(self.batch_size)[: len(self)]:
             yield self.data[0][rows], self.data[1][rows]
 
 
-def keep_freed_memory() -> None:
-    """Tune glibc's allocator as our CPU device does, so that the baselines have that gain too."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-4, 0)
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
+def optimization(net: nn.Module, steps: int, settings: argparse.Namespace) -> tuple[Any, Any]:
+    """Return a baseline's optimizer and scheduler."""
+    own = SGD if settings.optimizer == "SGD" else {"betas": (0.9, settings.beta2)}
+    kind = getattr(torch.optim, settings.optimizer)
+    optimizer = kind(net.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True, **own)
+    factor = _tuning.trapezoid(steps, settings.warm_up, settings.decay)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
-def plain(data: Split, seed: int, options: argparse.Namespace, bf16: bool = False) -> Any:
-    keep_freed_memory()
+def plain(data: Split, settings: argparse.Namespace) -> Any:
+    _harness.keep_freed_memory()
+    bf16 = _harness.has_bf16() if settings.bf16 == "auto" else settings.bf16
     yield
-    net = resnet_8().to(_harness.device(), memory_format=torch.channels_last)
+    net = ResNet8(settings).to(_harness.device(), memory_format=torch.channels_last)
     yield net
-    optimizer = torch.optim.SGD(net.parameters(), options.lr, fused=True, **SGD)
-    epochs, batches = options.epochs or EPOCHS, Batches(data)
-    steps = epochs * len(batches)
-    rise = WARM_UP * steps
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / rise, (steps - i) / (steps - rise)))
-    for _ in range(epochs):
-        for images, labels in batches:
-            optimizer.zero_grad()
-            with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
-                loss = functional.cross_entropy(net(images), labels)
-            loss.backward()
-            optimizer.step()
-            schedule.step()
+    batches = Batches(data, settings.batch)
+    steps = round(settings.epochs * len(batches))
+    optimizer, scheduler = optimization(net, steps, settings)
+    for images, labels in itertools.islice(itertools.chain.from_iterable(itertools.repeat(batches)), steps):
+        optimizer.zero_grad()
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
+            loss = functional.cross_entropy(net(images), labels, label_smoothing=settings.smoothing)
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
 
 
-def mosaicml(data: Split, seed: int, options: argparse.Namespace) -> Any:
+def mosaicml(data: Split, seed: int, settings: argparse.Namespace, resizing: bool) -> Any:
     from composer import Trainer
-    from composer.algorithms import ChannelsLast, LabelSmoothing
+    from composer.algorithms import ChannelsLast, LabelSmoothing, ProgressiveResizing
     from composer.models import ComposerClassifier
-    from composer.optim import LinearWithWarmupScheduler
 
-    keep_freed_memory()
+    _harness.keep_freed_memory()
     yield
-    net = resnet_8()
+    net = ResNet8(settings)
     yield net
+    batches = Batches(data, settings.batch)
+    steps = round(settings.epochs * len(batches))
+    optimizer, scheduler = optimization(net, steps, settings)
+    sizes = [ProgressiveResizing(delay_fraction=0.35, finetune_fraction=0.3, size_increment=2)] if resizing else []
     Trainer(
         model=ComposerClassifier(net, num_classes=10),
-        train_dataloader=Batches(data),
-        optimizers=torch.optim.SGD(net.parameters(), options.lr, fused=True, **SGD),
-        schedulers=LinearWithWarmupScheduler(f"{WARM_UP}dur"),
-        algorithms=[ChannelsLast(), LabelSmoothing(0.1)],
-        max_duration=options.epochs or EPOCHS,
+        train_dataloader=batches,
+        optimizers=optimizer,
+        schedulers=scheduler,
+        step_schedulers_every_batch=True,
+        algorithms=[ChannelsLast(), LabelSmoothing(settings.smoothing), *sizes],
+        max_duration=f"{steps}ba",
+        precision="amp_bf16" if torch.cuda.is_available() else "fp32",  # it refuses bf16 on a CPU
         progress_bar=False,
         seed=seed,
     ).fit()
@@ -149,11 +188,9 @@ def composer(data: Split, seed: int, options: argparse.Namespace, changes: dict[
 
     holdout = 60_000 - len(data[1])
     settings = {"data.root": str(options.root), "data.holdout": holdout or None, "data.eval_split": False}
-    settings |= {
-        "trainer.seed": seed,
-        **changes,
-        **({"trainer.max_duration": options.epochs} if options.epochs else {}),
-    }
+    settings |= {"trainer.seed": seed, **changes}
+    if epochs := _tuning.settings(SETTINGS["composer"], options).epochs:
+        settings["trainer.max_duration"] = f"{round(epochs * len(data[1]))}sp"
     recipe = resolve(load_recipe("fashion_mnist_fast").override(settings))
     importlib.import_module("torchmetrics")
     yield
@@ -205,17 +242,27 @@ def measure(contender: str, seed: int, options: argparse.Namespace) -> dict[str,
     train, test = read(options)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports a second half of torch
     torch.manual_seed(seed)
-    own = {"plain": plain, "plain bf16": functools.partial(plain, bf16=True), "mosaicml": mosaicml}.get(contender)
-    run = own(train, seed, options) if own else composer(train, seed, options, ABLATIONS.get(contender, {}))
+    if contender == "plain":
+        run = plain(train, _tuning.settings(SETTINGS[contender], options))
+    elif contender.startswith("mosaicml"):
+        run = mosaicml(train, seed, _tuning.settings(SETTINGS[contender], options), contender.endswith("resizing"))
+    else:
+        run = composer(train, seed, options, ABLATIONS.get(contender, {}))
     next(run)  # imports
     work, began = Work(), time.perf_counter()
     snapshots = Snapshots(net := next(run), began)
     next(run, None)  # trains
     _harness.synchronize()
     seconds, flop, final = time.perf_counter() - began, work.flop, accuracy(net, test)
-    peaks = {f"{dtype} peak GFLOP/s": _harness.matmul_peak(dtype) / 1e9 for dtype in ("float32", "bfloat16")}
+    peak = _harness.matmul_peak("bfloat16" if _harness.has_bf16() else "float32") / 1e9
     curve = [*snapshots.curve(test), (seconds, final)] if options.plot and seed == 0 else []
-    return {"seconds": seconds, "accuracy": final, "GFLOP/s": flop / seconds / 1e9, **peaks, "curve": curve}
+    return {
+        "seconds": seconds,
+        "accuracy": final,
+        "GFLOP/s": flop / seconds / 1e9,
+        "peak GFLOP/s": peak,
+        "curve": curve,
+    }
 
 
 def plot(runs: _harness.Runs, path: Path) -> None:
@@ -232,33 +279,22 @@ def plot(runs: _harness.Runs, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def has_bf16() -> bool:
-    from composer_core.device import get_device  # the peers' environment lacks it
-
-    return get_device().fastest_precision() == "amp_bf16"
+def main() -> None:
+    parser = _harness.parser(__doc__)
+    _harness.add_data_options(parser, "root")
+    _tuning.add_options(parser, [*LABELS, *ABLATIONS])
+    parser.add_argument("--plot", type=Path, help="a picture to write, of accuracy against time")
+    parser.add_argument("--ablate", action="store_true", help="run the recipe without each ingredient instead")
+    options = _harness.parse(parser, measure)
+    if options.tune:
+        _tuning.search("plain", {**BASELINE, "epochs": TRIAL_EPOCHS}, MOVES, lambda run: 100 - run["accuracy"])
+        return
+    groups = [list(ABLATIONS)] if options.ablate else [["composer", "plain"], ["mosaicml", "mosaicml resizing"]]
+    runs = _harness.in_turn(options, *(_tuning.chosen(options, names) for names in groups))
+    if options.plot:
+        plot(runs, options.plot)
+    _harness.report_race(options, runs, lambda own: _harness.median(own, "accuracy") >= TARGET)
 
 
 if __name__ == "__main__":
-    parser = _harness.parser(__doc__)
-    _harness.add_data_options(parser, "root")
-    parser.add_argument("--plot", type=Path, help="a picture to write, of accuracy against time")
-    parser.add_argument("--holdout", action="store_true", help="score on a split of the training data, to tune")
-    parser.add_argument("--epochs", type=int, help="another length for every contender, to tune")
-    parser.add_argument("--lr", type=float, default=RATE, help="another learning rate for the baselines, to tune")
-    parser.add_argument("--only", choices=[*LABELS, *ABLATIONS], help="run one contender")
-    parser.add_argument("--ablate", action="store_true", help="run the recipe without each ingredient instead")
-    options = _harness.parse(parser, measure)
-    ours, peers = (list(ABLATIONS), []) if options.ablate else (["composer", "plain", "plain bf16"], ["mosaicml"])
-    if not (options.ablate or options.only or has_bf16()):
-        ours.remove("plain bf16")  # emulated bf16 is no fair baseline
-    runs = _harness.in_turn(
-        options, *([name for name in names if options.only in (None, name)] for names in (ours, peers))
-    )
-    if options.plot:
-        plot(runs, options.plot)
-    for name, own in runs.items():
-        if not options.quick and (score := _harness.median(own, "accuracy")) < TARGET:
-            print(f"{name} missed the target of {TARGET}%, with {score:.2f}%.")
-    seconds = {name: _harness.median(own, "seconds") for name, own in runs.items()}
-    others = [name for name in seconds if name != "composer" and "composer" in seconds]
-    _harness.report(options, runs, {f"sooner than {name}": seconds[name] / seconds["composer"] for name in others})
+    main()
