@@ -25,6 +25,7 @@ _CORE = _from_core(
     event="Event",
     precision="Precision",
     serializable="Serializable",
+    stages="BatchPlan Microbatch Update UpdateSteps",
     state="State",
     time="Time TimeUnit Timestamp ensure_time",
 )

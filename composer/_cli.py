@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Sequence
 
 from composer import _launcher, _plugins_command, _scaffold
-from composer_core import __version__, _catalogue, discovery
+from composer_core import __version__, discovery
+from composer_core.basics import _catalogue
 
 _USAGE = """\
 usage: composer COMMAND [ARGS]                    (`composer COMMAND --help` describes one)

@@ -114,7 +114,7 @@ def _prepare_environment(job: argparse.Namespace) -> None:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     os.environ["NODE_RANK"] = str(job.node_rank)
     if _is_loopback(job.master_addr):
-        from composer_core import dist
+        from composer_core.basics import dist
 
         dist._use_loopback()
 

@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from composer._aliases import METHOD_LEAVES, MODULES, NAMESPACES, OLDER_PATHS, Alias
-from composer_core import _catalogue, discovery
+from composer_core import discovery
+from composer_core.basics import _catalogue
 
 _TABLE: dict[str, Alias | str] = {**NAMESPACES, **OLDER_PATHS, **MODULES}
 

@@ -37,9 +37,7 @@ def _run(kind: str, target: str) -> None:
     if kind == "program":
         os.execvp(target, sys.argv)
     elif kind == "command":
-        from composer import _cli
-
-        sys.exit(_cli.main(sys.argv))
+        runpy.run_module("composer", run_name="__main__")
     elif kind == "module":
         sys.path.insert(0, os.getcwd())
         runpy.run_module(target, run_name="__main__", alter_sys=True)

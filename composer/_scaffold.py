@@ -9,7 +9,8 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from composer_core import __version__, _catalogue, discovery
+from composer_core import __version__, discovery
+from composer_core.basics import _catalogue
 
 _TEMPLATES = Path(__file__).parent / "_templates"
 

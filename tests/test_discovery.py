@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from composer_core import _catalogue, discovery
+from composer_core import discovery
+from composer_core.basics import _catalogue
 from composer_core.discovery import PluginError
 
 WIDGET = "class SuperWidget: ..."

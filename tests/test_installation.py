@@ -99,7 +99,13 @@ def environment(tmp_path, third_party):
 @pytest.fixture
 def checkout(tmp_path):
     copy = tmp_path / "checkout"
-    for folder in ("composer", "composer_core", "tools", *(f"plugins/{name}" for name in A_FEW_PLUGINS)):
+    for folder in (
+        "composer",
+        "composer_core",
+        "composer_core-stubs",
+        "tools",
+        *(f"plugins/{name}" for name in A_FEW_PLUGINS),
+    ):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__", "tests"))
     for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, copy)

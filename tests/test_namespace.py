@@ -6,7 +6,8 @@ import pytest
 
 import composer
 from composer import _aliases
-from composer_core import _catalogue, discovery
+from composer_core import discovery
+from composer_core.basics import _catalogue
 
 WIDGET = "class SuperWidget: ..."
 
@@ -74,7 +75,7 @@ def test_an_alias_gives_the_same_objects_not_copies():
     from composer.trainer.trainer import Trainer
 
     assert composer.utils.dist is composer_core.dist
-    assert composer_core.dist.__name__ == composer_core.dist.__spec__.name == "composer_core.dist"
+    assert composer_core.dist.__name__ == composer_core.dist.__spec__.name == "composer_core.basics.dist"
     assert composer.core.time.Time is composer.Time
     assert Trainer is composer.Trainer
 

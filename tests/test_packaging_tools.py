@@ -23,7 +23,11 @@ class Repository:
         shutil.copytree(ROOT / "tools", root / "tools")
         for file in ("pyproject.toml", "README.md", "LICENSE", "composer/_aliases.py", "composer_core/__init__.py"):
             self.write(file, (ROOT / file).read_text(encoding="utf-8"))
-        for file in ("composer/__init__.py", "composer_core/_private.py", "composer_core/public.py"):
+        self.write("composer_core/_paths.py", (ROOT / "composer_core/_paths.py").read_text(encoding="utf-8"))
+        layers = (
+            f"composer_core/{layer.parent.name}/__init__.py" for layer in ROOT.glob("composer_core/*/__init__.py")
+        )
+        for file in ("composer/__init__.py", "composer_core/basics/time.py", *layers):
             self.write(file, "")
         self.add_plugin("composer-base")
 
@@ -57,13 +61,15 @@ def test_sync_derives_boilerplate_stubs_and_catalogue_and_check_notices_drift(re
     exports = '[project.entry-points."composer.algorithms"]\nWarp = "composer_alg_warp:Warp"'
     repository.add_plugin("composer-alg-warp", ["composer-base", "scipy>=1"], more=exports)
     assert repository.python("tools/sync.py", "--check").returncode == 1
-    assert not (repository.root / "composer_core/catalogue.json").exists()
+    assert not (repository.root / "composer_core/basics/catalogue.json").exists()
     assert repository.python("tools/sync.py").returncode == 0
     assert repository.python("tools/sync.py", "--check").returncode == 0
 
     project = tomli.loads(repository.read("plugins/composer-alg-warp/pyproject.toml"))["project"]
     assert project["dependencies"] == [f"composer-core=={__version__}", f"composer-base=={__version__}", "scipy>=1"]
-    assert json.loads(repository.read("composer_core/catalogue.json")) == {"algorithms": {"Warp": "composer-alg-warp"}}
+    assert json.loads(repository.read("composer_core/basics/catalogue.json")) == {
+        "algorithms": {"Warp": "composer-alg-warp"}
+    }
     assert "from composer_alg_warp import Warp as Warp" in repository.read("composer/algorithms/__init__.pyi")
 
 
@@ -87,14 +93,32 @@ def test_an_extra_refers_to_the_folders_of_a_plugin_and_the_siblings_that_it_nee
 @pytest.mark.parametrize(
     ("source", "dependencies", "allowed"),
     [
-        ("import composer_core.public, composer_base", ["composer-base"], True),
+        ("import composer_core.trainer, composer_base", ["composer-base"], True),
         ("import composer_base", [], False),
         ("import composer", [], False),
-        ("import composer_core._private", [], False),
+        ("import composer_core.basics.time", [], False),
     ],
 )
 def test_the_import_rules_allow_only_the_public_core_and_declared_siblings(repository, source, dependencies, allowed):
     repository.add_plugin("composer-alg-warp", dependencies, source)
     repository.python("tools/sync.py")
     result = repository.python("-c", "from importlinter.cli import lint_imports_command as lint; lint()")
-    assert ("2 kept, 0 broken" if allowed else "1 kept, 1 broken") in result.stdout
+    assert ("4 kept, 0 broken" if allowed else "3 kept, 1 broken") in result.stdout
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter needs Python 3.11")
+@pytest.mark.parametrize(
+    ("files", "broken"),
+    [
+        ({"data/a.py": "import composer_core.step"}, "Each layer"),
+        ({"step/a.py": "import composer_core.checkpoint"}, "Each layer"),
+        ({"loose.py": ""}, "Each layer"),
+        ({"data/a.py": "if False:\n    from . import b", "data/b.py": "from . import a"}, "No modules"),
+    ],
+)
+def test_the_import_rules_hold_the_layers_of_the_core(repository, files, broken):
+    for name, source in files.items():
+        repository.write(f"composer_core/{name}", source)
+    repository.python("tools/sync.py")
+    result = repository.python("-c", "from importlinter.cli import lint_imports_command as lint; lint()")
+    assert [line[:10] for line in result.stdout.splitlines() if line.endswith("BROKEN")] == [broken]

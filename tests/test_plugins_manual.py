@@ -14,6 +14,7 @@ MANUAL = (Path(__file__).parent.parent / "docs/plugins.md").read_text(encoding="
 SURFACE = {
     "hooks": [name for name in vars(hookspecs.ExtensionHooks) if not name.startswith("_")],
     "events": [name.upper() for name in vars(hookspecs.EventHooks) if not name.startswith("_")],
+    "stages": list(hookspecs.STAGES),
     "groups": [f"composer.{kind}" for kind in discovery.KINDS],
     "declarations": [name for name in inspect.get_annotations(Algorithm) if not name.startswith("_")],
     "phases": list(Phase.__members__),

@@ -8,26 +8,26 @@ import enum
 import importlib
 import inspect
 import io
-import pkgutil
 import re
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import workspace
 
-import composer_core
 from composer import _aliases, _cli
+from composer_core import _paths
+from composer_core.device import get_device
+from composer_core.state import State
 
 
 def public_api() -> list[str]:
     plugins, _ = workspace.plugins()
-    core = [found.name for found in pkgutil.iter_modules(composer_core.__path__, "composer_core.")]
-    modules = [*(name for name in core if "._" not in name), *(plugin.module for plugin in plugins)]
+    modules = [*_paths.PUBLIC, *(plugin.module for plugin in plugins)]
     commands = ["plugins", "new-plugin", "-n 1", *(name for plugin in plugins for name in plugin.exports("commands"))]
     return [
         *_import_paths(plugins),
-        *(line for name in modules for line in _module(importlib.import_module(name))),
+        *(line for name in modules for line in _module(name)),
+        *_state_attributes(),
         *(f"composer {command} {flag}" for command in sorted(commands) for flag in _flags(command)),
     ]
 
@@ -40,11 +40,17 @@ def _import_paths(plugins: list[workspace.Package]) -> Iterator[str]:
         yield from (f"{path}.{name}" for name in sorted([*alias.names, *exported]))
 
 
-def _module(module: ModuleType) -> Iterator[str]:
+def _state_attributes() -> list[str]:
+    state = State(None, 0, "", get_device("cpu"))
+    return [f"composer_core.state.State.{name}" for name in sorted(vars(state)) if not name.startswith("_")]
+
+
+def _module(path: str) -> Iterator[str]:
+    module = importlib.import_module(path)
     defined_here = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
     for name in sorted(getattr(module, "__all__", defined_here)):
         if not name.startswith("_"):
-            yield from _definition(f"{module.__name__}.{name}", getattr(module, name))
+            yield from _definition(f"{path}.{name}", getattr(module, name))
 
 
 def _definition(path: str, value: Any) -> Iterator[str]:

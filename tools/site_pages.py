@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).resolve().parent.parent
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/README.md"))
-CORE_MODULES = sorted(path.stem for path in ROOT.glob("composer_core/[a-z]*") if path.suffix in ("", ".py"))
-MODULES = [*(f"composer_core.{name}" for name in CORE_MODULES), *(name.replace("-", "_") for name in PLUGINS)]
+PATHS = runpy.run_path(str(ROOT / "composer_core/_paths.py"))
+MODULES = [*PATHS["PUBLIC"], *(name.replace("-", "_") for name in PLUGINS)]
 LINK = re.compile(r"(?<=\]\()(?!\w+:|#)[^)#\s]+")
 
 
@@ -25,7 +26,8 @@ def on_files(files: Files, config: Any) -> None:
     for path in [ROOT / "README.md", ROOT / "LICENSE", *ROOT.glob("plugins/*/README.md"), *ROOT.glob("examples/*.*")]:
         files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
     for name in MODULES:
-        files.append(File.generated(config, f"reference/{name}.md", content=f"::: {name}"))
+        content = f"::: {PATHS['MOVED'].get(name, name)}\n    options:\n      heading: {name}\n      toc_label: {name}"
+        files.append(File.generated(config, f"reference/{name}.md", content=content))
 
 
 def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:

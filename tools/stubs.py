@@ -1,4 +1,4 @@
-"""Type stubs for the lazy namespace, derived from its alias table and the packages' entry points."""
+"""Type stubs for the import paths that have no file, derived from their tables and the packages' entry points."""
 
 import runpy
 from pathlib import Path
@@ -26,6 +26,8 @@ def stub_files(packages: list[Package]) -> dict[Path, str]:
             lines = ["from typing import Any", *lines, "def __getattr__(name: str) -> Any: ..."]
         stubs[_file(path, is_package=True)] = lines
     stubs[ROOT / "composer/__init__.pyi"].append("__version__: str")
+    for path, module in runpy.run_path(str(ROOT / "composer_core/_paths.py"))["MOVED"].items():
+        stubs[ROOT / "composer_core-stubs" / f"{path.rpartition('.')[2]}.pyi"] = [f"from {module} import *"]
     return {file: HEADER + "\n".join(lines) + "\n" for file, lines in stubs.items()}
 
 

@@ -13,6 +13,7 @@ from stubs import stub_files
 from workspace import CORE, ROOT, VERSION, Package
 
 MARKER = "# Everything below is written by tools/sync.py.\n"
+LAYERS = ["testing", "trainer", "step | checkpoint", "data", "engine", "basics", "_paths"]
 
 
 def main() -> int:
@@ -43,7 +44,7 @@ def shared_files(plugins: list[Package]) -> dict[Path, str]:
     by_hand = (ROOT / "pyproject.toml").read_text("utf-8").partition(MARKER)[0]
     return {
         ROOT / "pyproject.toml": by_hand + MARKER + import_rules(plugins),
-        ROOT / "composer_core/catalogue.json": catalogue(plugins),
+        ROOT / "composer_core/basics/catalogue.json": catalogue(plugins),
         **stub_files([workspace.core(), *plugins]),
     }
 
@@ -86,11 +87,10 @@ def catalogue(plugins: list[Package]) -> str:
 
 
 def import_rules(plugins: list[Package]) -> str:
-    """import-linter's settings: ``composer -> composer_core <- plugins``, and no undeclared sibling."""
+    """import-linter's settings: ``composer -> composer_core <- plugins``, the core's layers, and no circle."""
     modules = {plugin.name: plugin.module for plugin in plugins}
-    private = sorted(
-        ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in ROOT.glob("composer_core/**/_[a-z]*.py")
-    )
+    inside = [*ROOT.glob("composer_core/_[a-z]*.py"), *ROOT.glob("composer_core/*/*[a-z].py")]
+    private = sorted(".".join(path.relative_to(ROOT).with_suffix("").parts) for path in inside)
     declared = [
         f"{plugin.module}{below} -> {modules[name]}{inside}"
         for plugin in plugins
@@ -99,6 +99,7 @@ def import_rules(plugins: list[Package]) -> str:
         for below in ("", ".**")
         for inside in ("", ".**")
     ]
+    packages = _one_per_line(["composer", "composer_core", *modules.values()])
     contracts: list[dict[str, Any]] = [
         {
             "name": "The namespace and the plugins build on the core, and on each other only where declared",
@@ -113,8 +114,15 @@ def import_rules(plugins: list[Package]) -> str:
             "protected_modules": _one_per_line(private),
             "allowed_importers": ["composer", "composer_core"],
         },
+        {
+            "name": "Each layer of the core imports only those below it",
+            "type": "layers",
+            "containers": ["composer_core"],
+            "layers": LAYERS,
+            "exhaustive": True,
+        },
+        {"name": "No modules import each other in a circle", "type": "acyclic_siblings", "ancestors": packages},
     ]
-    packages = _one_per_line(["composer", "composer_core", *modules.values()])
     return tomlkit.dumps({"tool": {"importlinter": {"root_packages": packages, "contracts": contracts}}})
 
 

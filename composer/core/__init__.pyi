@@ -7,6 +7,7 @@ from composer.core import evaluator as evaluator
 from composer.core import event as event
 from composer.core import precision as precision
 from composer.core import serializable as serializable
+from composer.core import stages as stages
 from composer.core import state as state
 from composer.core import time as time
 from composer.core import types as types
@@ -22,6 +23,10 @@ from composer_core.evaluator import ensure_evaluator as ensure_evaluator
 from composer_core.event import Event as Event
 from composer_core.precision import Precision as Precision
 from composer_core.serializable import Serializable as Serializable
+from composer_core.stages import BatchPlan as BatchPlan
+from composer_core.stages import Microbatch as Microbatch
+from composer_core.stages import Update as Update
+from composer_core.stages import UpdateSteps as UpdateSteps
 from composer_core.state import State as State
 from composer_core.time import Time as Time
 from composer_core.time import TimeUnit as TimeUnit

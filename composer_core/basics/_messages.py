@@ -2,7 +2,7 @@
 
 import warnings
 
-from composer_core import dist
+from composer_core.basics import dist
 
 
 def warn(message: str) -> None:

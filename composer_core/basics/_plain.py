@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from composer_core._messages import warn
-from composer_core.checkpoint._file import CheckpointError
-from composer_core.time import Time
+from composer_core.basics._messages import warn
+from composer_core.basics.time import Time
 
 KeyFilter = Sequence[str] | Callable[[dict[str, Any]], None] | None
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be written, read or applied."""
 
 
 def to_plain(value: Any, path: str) -> Any:
@@ -35,6 +38,19 @@ def to_plain(value: Any, path: str) -> Any:
         f"Cannot save {path}, which is a {type(value).__module__}.{type(value).__qualname__}. A state_dict() may hold "
         "only tensors, numbers, strings, None, and lists, tuples, sets and dicts of those."
     )
+
+
+def map_with_paths(
+    function: Callable[[torch.Tensor, tuple[Any, ...]], Any], node: Any, path: tuple[Any, ...] = ()
+) -> Any:
+    """Return plain data with ``function`` applied to each tensor and its path."""
+    if isinstance(node, torch.Tensor):
+        return function(node, path)
+    if isinstance(node, dict):
+        return type(node)({key: map_with_paths(function, value, (*path, key)) for key, value in node.items()})
+    if type(node) in (list, tuple):
+        return type(node)(map_with_paths(function, item, (*path, index)) for index, item in enumerate(node))
+    return node
 
 
 def describe(setting: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from composer_core import batches
+from composer_core.basics import batches
 
 
 class DataSpec:

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from composer_core import discovery
-from composer_core.batches import map_tensors
-from composer_core.hooks import call_hook
-from composer_core.precision import Precision
-from composer_core.serializable import Serializable
+from composer_core.basics import discovery
+from composer_core.basics.batches import map_tensors
+from composer_core.basics.hooks import call_hook
+from composer_core.basics.precision import Precision
+from composer_core.basics.serializable import Serializable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _FULL_PRECISION = contextlib.nullcontext()

@@ -14,7 +14,8 @@ from typing import Any
 
 import importlib_metadata
 
-from composer_core import __version__, _catalogue
+from composer_core import __version__
+from composer_core.basics import _catalogue
 
 __all__ = ["KINDS", "Entry", "PluginError", "entries", "find", "load", "refresh", "registered_name"]
 

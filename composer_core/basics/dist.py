@@ -10,17 +10,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as torch_dist
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
-from composer_core._rendezvous import fresh_store
-
-if TYPE_CHECKING:
-    from composer_core.device import Device
+from composer_core.basics._rendezvous import fresh_store
+from composer_core.basics.device import Device, get_device
 
 _T = TypeVar("_T")
 _host_groups: dict[Any, Any] = {}
@@ -63,8 +61,6 @@ def get_node_rank() -> int:
 
 def initialize_dist(device: Device | str | None = None, timeout: float = 300.0) -> None:
     """Meet the job's other processes, if there are any and that has not happened yet."""
-    from composer_core.device import get_device  # a device reads its rank from this module
-
     if get_world_size() == 1:
         return
     if not is_initialized():

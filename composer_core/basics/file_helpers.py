@@ -1,13 +1,16 @@
-"""File names made from templates such as ``{run_name}/ep{epoch}-rank{rank}.pt``."""
+"""A run's files: names from templates such as ``{run_name}/ep{epoch}-rank{rank}.pt``, and writing one whole."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from composer_core import dist
-from composer_core.time import Timestamp
+from composer_core.basics import dist
+from composer_core.basics.time import Timestamp
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
@@ -38,3 +41,32 @@ def format_name(template: str | os.PathLike[str], run_name: str, timestamp: Time
             f"Cannot fill in {str(template)!r} ({error}). It may use {', '.join(f'{{{name}}}' for name in fields)}; "
             "write a literal brace twice."
         ) from None
+
+
+@contextlib.contextmanager
+def written_whole(path: str | os.PathLike[str], *, shared: bool = False) -> Iterator[Path]:
+    """Give a path to write to, which takes the place of ``path`` if the block succeeds. No reader sees half a file.
+
+    A killed process leaves ``.<name>.partial`` behind, for the next write to replace. If several processes may write
+    the same file at once, set ``shared``: each then has a ``.<name>.<process id>.partial`` of its own.
+    """
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}{f'.{os.getpid()}' if shared else ''}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush_entries(path.parent)
+
+
+def _flush_entries(folder: Path) -> None:
+    """Make a rename survive a power cut, where the system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -8,8 +8,8 @@ from typing import Any
 
 import pluggy
 
-from composer_core import discovery
-from composer_core.hookspecs import PROJECT, ExtensionHooks, hookimpl
+from composer_core.basics import discovery
+from composer_core.basics._extensions import PROJECT, ExtensionHooks, hookimpl
 
 
 def call_hook(name: str, **arguments: Any) -> Any:

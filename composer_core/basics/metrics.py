@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, classification
 
-from composer_core.loss import soft_cross_entropy
+from composer_core.basics.loss import soft_cross_entropy
 
 
 class CrossEntropy(Metric):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from composer_core.hooks import call_hook
-from composer_core.iter_helpers import ensure_tuple
+from composer_core.basics.hooks import call_hook
+from composer_core.basics.iter_helpers import ensure_tuple
 
 ReplacementFunction = Callable[[Any, int], nn.Module | None]
 Optimizers = Optimizer | Sequence[Optimizer] | None

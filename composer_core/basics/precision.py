@@ -1,6 +1,6 @@
 """The numerical precision of the forward pass."""
 
-from composer_core.string_enum import StringEnum
+from composer_core.basics.string_enum import StringEnum
 
 
 class Precision(StringEnum):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_core.batches import Key
+from composer_core.basics.batches import Key
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from composer_core.string_enum import StringEnum
+from composer_core.basics.string_enum import StringEnum
 
 
 class TimeUnit(StringEnum):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from composer_core.state import State
+from composer_core.engine.state import State
 
 
 class BestScore:

@@ -12,15 +12,13 @@ from typing import Any, BinaryIO
 
 import torch
 
+from composer_core.basics._plain import CheckpointError
+
 FORMAT_VERSION = 1
 _SEAL_PREFIX = b"composer-sha256:"
 _COMMENT_LENGTH = struct.pack("<H", len(_SEAL_PREFIX) + 64)
 _SEAL_SIZE = len(_COMMENT_LENGTH) + len(_SEAL_PREFIX) + 64
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint could not be written, read or applied."""
 
 
 class DamagedCheckpointError(CheckpointError):

@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from composer_core.file_helpers import is_url
-from composer_core.hooks import call_hook
+from composer_core.basics.file_helpers import is_url, written_whole
+from composer_core.basics.hooks import call_hook
 
 SHARDS = ".shards"
 _PARTIAL = ".partial"
@@ -82,16 +82,8 @@ class LocalFolder(Folder):
         yield self._root / name
 
     def store(self, name: str, write: Callable[[Path], None]) -> None:
-        path = self._root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}{_PARTIAL}")
-        try:
-            partial.unlink(missing_ok=True)
+        with written_whole(self._root / name) as partial:
             write(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        _flush_entries(path.parent)
 
     def link(self, alias: str, name: str) -> None:
         def point(path: Path) -> None:
@@ -122,16 +114,6 @@ class LocalFolder(Folder):
             raise PermissionError(f"Cannot write checkpoints to {self._root}. Choose another save_folder.")
         for leftover in self._root.glob(f".*{_PARTIAL}"):
             leftover.unlink(missing_ok=True)
-
-
-def _flush_entries(folder: Path) -> None:
-    """Make a rename survive a power cut, where the system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:

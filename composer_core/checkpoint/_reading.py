@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from composer_core.basics.hooks import call_hook
 from composer_core.checkpoint._file import DamagedCheckpointError, ForeignCheckpointError, read_file
 from composer_core.checkpoint._folder import Folder, open_parent
 from composer_core.checkpoint._shards import laid_out, verify_shards
-from composer_core.hooks import call_hook
 
 
 def read_checkpoint(location: str | os.PathLike[str], *, allow_foreign: bool = False) -> dict[str, Any]:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from composer_core import discovery, dist
-from composer_core._messages import warn
-from composer_core.algorithm import Algorithm
-from composer_core.batches import map_tensors
-from composer_core.checkpoint._contents import surgery_record
+from composer_core.basics import discovery, dist
+from composer_core.basics._messages import warn
+from composer_core.basics._plain import KeyFilter, drop_keys
+from composer_core.basics.batches import map_tensors
+from composer_core.basics.iter_helpers import by_class_name
+from composer_core.basics.serializable import Serializable
+from composer_core.basics.time import Timestamp
 from composer_core.checkpoint._file import CheckpointError
-from composer_core.checkpoint._optimizers import changed_settings, load_optimizer_state
-from composer_core.checkpoint._plain import KeyFilter, drop_keys
 from composer_core.checkpoint._shards import laid_out
-from composer_core.iter_helpers import by_class_name
-from composer_core.serializable import Serializable
-from composer_core.state import State
-from composer_core.time import Timestamp
-from composer_core.weights import plain_name
+from composer_core.engine._claims import resolve
+from composer_core.engine._contents import surgery_record
+from composer_core.engine._optimizers import changed_settings, load_optimizer_state
+from composer_core.engine.algorithm import Algorithm
+from composer_core.engine.state import State
+from composer_core.engine.weights import plain_name
 
 
 class Restoration:
@@ -55,6 +57,7 @@ class Restoration:
         self._shards = contents.pop("shards", None)
         drop_keys(contents, ignore_keys)
         self._contents, self._is_autoresume, self._strict = contents, is_autoresume, strict
+        self._whole = contents
         self._excluded = set(exclude_algorithms or ())
         self._saved: dict[str, Any] = contents.get("state", {})
         self._ignored = {kind: names[kind] - set(self._saved.get(kind, ())) for kind in names}
@@ -80,7 +83,11 @@ class Restoration:
 
     def apply(self, state: State) -> None:
         """Restore the run. What belongs to a fit waits in the state's progress until there is one."""
-        saved = self._saved = laid_out(self._saved, self._shards, state)
+        contents, self._whole = {**self._whole, "state": laid_out(self._saved, self._shards, state)}, {}
+        resolve(state, "restore_checkpoint", functools.partial(self._restore, state))(contents)
+
+    def _restore(self, state: State, contents: dict[str, Any]) -> None:
+        saved = self._saved = contents["state"]
         configured = saved.get("settings", {}).get("optimizers", {})
         optimizers = by_class_name(state.optimizers)
         self._changed = {name: changed_settings(one, configured.get(name)) for name, one in optimizers.items()}

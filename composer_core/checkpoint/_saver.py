@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
 import string
+from collections.abc import Callable
 from typing import Any
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.callback import Callback
+from composer_core.basics import dist
+from composer_core.basics._messages import warn
+from composer_core.basics._plain import KeyFilter, drop_keys
+from composer_core.basics.file_helpers import format_name, is_url, template_fields
+from composer_core.basics.time import Timestamp
 from composer_core.checkpoint._best import BestScore
-from composer_core.checkpoint._contents import collect
 from composer_core.checkpoint._file import CheckpointError
 from composer_core.checkpoint._folder import Folder, LocalFolder, open_folder, open_parent
-from composer_core.checkpoint._plain import KeyFilter, drop_keys
+from composer_core.checkpoint._pending import PendingWrites
 from composer_core.checkpoint._reading import read_last_good
-from composer_core.checkpoint._shards import owner_of
-from composer_core.checkpoint._writing import remove_shards, store_together
-from composer_core.event import Event
-from composer_core.file_helpers import format_name, is_url, template_fields
-from composer_core.interval import Interval, IntervalLike
-from composer_core.logger import Logger
-from composer_core.state import State
-from composer_core.time import Timestamp
+from composer_core.checkpoint._shards import owner_of, shard_names
+from composer_core.checkpoint._writing import commit, remove_shards, snapshot, store_shards
+from composer_core.engine._claims import claims_on
+from composer_core.engine.callback import Callback
+from composer_core.engine.event import Event
+from composer_core.engine.interval import Interval, IntervalLike
+from composer_core.engine.logger import Logger
+from composer_core.engine.state import State
 
 _CLOCK_ORDER = ("batch", "sample", "token", "epoch", "batch_in_epoch", "total_wct")
 
@@ -79,6 +82,8 @@ class CheckpointSaver(Callback):
         self._folder: Folder | None = None
         self._names: list[str] = []  # the run's checkpoints, oldest first
         self._saved_at: int | None = None
+        self._writes = PendingWrites()
+        self._names_before_writes: list[str] | None = None  # set while some may be pending
         self._continues = self._has_shards = self._is_standalone = False
 
     @property
@@ -130,7 +135,7 @@ class CheckpointSaver(Callback):
         """Raise now whatever would make a later save fail."""
         self._interval.check(state)
         self._best.check(state)
-        collect(state, self.weights_only)
+        snapshot(state, self.weights_only)
         folder = self._open(state.run_name)
         dist.from_rank_zero(lambda: self._check_folder(folder, state))
         if self._saved_at != int(state.timestamp.batch):
@@ -176,11 +181,13 @@ class CheckpointSaver(Callback):
     def save(self, state: State, logger: Logger) -> None:
         """Save now, unless this batch is saved already, and wait until it is stored. Call it on every rank."""
         self._write(True, state, logger)
+        self._finish_writes()
         dist.from_rank_zero(self._open(state.run_name).flush)
 
     def _finish_quietly(self) -> None:
-        """Wait for uploads while another error is on its way out. No other rank is involved."""
+        """Wait for writes and uploads while another error is on its way out. No other rank is involved."""
         try:
+            self._writes.finish()
             if self._folder is not None:
                 self._folder.flush()
         except (CheckpointError, OSError) as error:
@@ -191,41 +198,63 @@ class CheckpointSaver(Callback):
             due = any(dist.vote([due]))
         self._write(due, state, logger)
 
+    def _finish_writes(self) -> None:
+        if (names := self._names_before_writes) is None:
+            return
+        self._names_before_writes = None
+        try:
+            dist.from_rank_zero(self._writes.finish)
+        except Exception:
+            self._names, self._saved_at = names, None
+            raise
+
     def _write(self, due: bool, state: State, logger: Logger) -> None:
         batch = int(state.timestamp.batch)
-        if self._best.take_improvement(batch):  # first, so that no checkpoint claims a best that was never written
-            self._store(self._best_filename, state, logger)
-        if not due or self._saved_at == batch:
+        is_best, due = self._best.take_improvement(batch), due and self._saved_at != batch
+        if is_best or due or (self._writes.have_ended() and dist.get_world_size() == 1):  # other ranks cannot know
+            self._finish_writes()
+        if is_best:  # first, so that no checkpoint claims a best that was never written
+            self._store(self._name(self._best_filename, state), state, logger)
+        if not due:
             return
+        name = self._name(self.filename, state)
+        names = [*(other for other in self._names if other != name), name]
+        kept = names[-self._keep :] if self._keep > 0 else names
+        latest = format_name(self.latest_filename or self.filename, state.run_name, state.timestamp)
         before, self._saved_at = self._saved_at, batch
         try:
-            name = self._store(self.filename, state, logger)
+            self._store(name, state, logger, functools.partial(self._publish, name, latest, names[: -len(kept)]))
         except BaseException:
             self._saved_at = before
             raise
-        names = [*(other for other in self._names if other != name), name]
-        self._names = names[-self._keep :] if self._keep > 0 else names
-        dist.from_rank_zero(lambda: self._publish(name, names[: -len(self._names)], state))
+        self._names = kept
 
-    def _store(self, template: str, state: State, logger: Logger) -> str:
-        folder, contents = self._open(state.run_name), collect(state, self.weights_only)
+    def _name(self, template: str, state: State) -> str:
+        return dist.from_rank_zero(lambda: format_name(template, state.run_name, state.timestamp))
+
+    def _store(self, name: str, state: State, logger: Logger, publish: Callable[[Folder], None] | None = None) -> None:
+        folder, contents = self._open(state.run_name), snapshot(state, self.weights_only)
         drop_keys(contents, self._ignore_keys)
-        name = dist.from_rank_zero(lambda: format_name(template, state.run_name, state.timestamp))
-        files = store_together(contents, state, folder, name)
+        contents = store_shards(contents, state, folder, name)
+        files = [*shard_names(contents, name), name]
         self._has_shards |= len(files) > 1
+
+        def write(contents: dict[str, Any]) -> None:
+            commit(contents, folder, name)
+            if publish is not None:
+                publish(folder)
 
         def upload() -> None:
             for file, destination in itertools.product(files, logger.destinations):
-                with folder.fetch(file) as path:
-                    destination.upload_file(state, f"{state.run_name}/checkpoints/{file}", path, overwrite=True)
+                if isinstance(folder, LocalFolder):
+                    with folder.fetch(file) as path:
+                        destination.upload_file(state, f"{state.run_name}/checkpoints/{file}", path, overwrite=True)
 
-        if isinstance(folder, LocalFolder):
-            dist.from_rank_zero(upload)
-        return name
+        dist.from_rank_zero(lambda: self._writes.start(state, contents, write, upload))
+        if self._names_before_writes is None and claims_on(state, "store_checkpoint"):
+            self._names_before_writes = self._names
 
-    def _publish(self, name: str, outdated: list[str], state: State) -> None:
-        folder = self._open(state.run_name)
-        latest = format_name(self.latest_filename or self.filename, state.run_name, state.timestamp)
+    def _publish(self, name: str, latest: str, outdated: list[str], folder: Folder) -> None:
         if latest != name:
             folder.link(latest, name)
         for old in outdated:
@@ -266,8 +295,9 @@ def _pattern(template: str, run_name: str) -> re.Pattern[str]:
 
 def save_as(state: State, location: str, weights_only: bool) -> str:
     """Write one checkpoint at a path or URL, which may be a template, and return where it went."""
-    contents = collect(state, weights_only)
+    contents = snapshot(state, weights_only)
     folder, name = open_parent(dist.from_rank_zero(lambda: format_name(location, state.run_name, state.timestamp)))
-    store_together(contents, state, folder, name)
+    contents = store_shards(contents, state, folder, name)
+    dist.from_rank_zero(lambda: commit(contents, folder, name))
     dist.from_rank_zero(folder.flush)
     return folder.location(name)

@@ -14,47 +14,24 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from composer_core import dist
+from composer_core.basics import dist
+from composer_core.basics._plain import map_with_paths
+from composer_core.basics.hooks import call_hook
 from composer_core.checkpoint._file import CheckpointError, DamagedCheckpointError
 from composer_core.checkpoint._folder import SHARDS, Folder, LocalFolder, open_folder
-from composer_core.hooks import call_hook
-from composer_core.parallel import Parallelism
-from composer_core.state import State
-from composer_core.weights import plain_name
+from composer_core.engine.parallel import Parallelism
+from composer_core.engine.state import State
+from composer_core.engine.weights import plain_name
 
 _Path = tuple[Any, ...]
 _SHARD_FILE = re.compile(rf"(?P<owner>.+)\.[0-9a-f]{{8}}{re.escape(SHARDS)}/[^/]+")
-
-
-def _map(function: Callable[[Tensor, _Path], Any], node: Any, path: _Path = ()) -> Any:
-    """Return plain data with ``function`` applied to each tensor and its path."""
-    if isinstance(node, Tensor):
-        return function(node, path)
-    if isinstance(node, dict):
-        return type(node)({key: _map(function, value, (*path, key)) for key, value in node.items()})
-    if type(node) in (list, tuple):
-        return type(node)(_map(function, item, (*path, index)) for index, item in enumerate(node))
-    return node
-
-
-def refuse_shards(states: dict[str, Any], parallelism: Parallelism | None) -> None:
-    """Raise if a method or a callback keeps a sharded tensor in its own state, where nothing says how to split it."""
-
-    def check(tensor: Tensor, path: _Path) -> None:
-        if parallelism is not None and parallelism.is_shard(tensor):
-            raise CheckpointError(
-                f"Cannot save state/{'/'.join(map(str, path))}, which is sharded. Keep copies of the model's weights "
-                "in state.weight_sets."
-            )
-
-    _map(check, states)
 
 
 def without_shards(contents: dict[str, Any], parallelism: Parallelism, folder: Folder, name: str) -> dict[str, Any]:
@@ -72,7 +49,7 @@ def without_shards(contents: dict[str, Any], parallelism: Parallelism, folder: F
         shards[key], placeholders[key] = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return placeholders[key]
 
-    contents = _map(take_out, contents)
+    contents = map_with_paths(take_out, contents)
     if not shards:
         return contents
     directory = f"{name}.{dist.from_rank_zero(lambda: secrets.token_hex(4))}{SHARDS}"
@@ -170,7 +147,7 @@ def laid_out(saved: dict[str, Any], record: Mapping[str, Any] | None, state: Sta
         part = parallelism.split_like(tensor, own.get(path[depth]) if depth < len(path) else None)
         return wanted.setdefault(key_of[id(tensor)], part) if id(tensor) in key_of else part
 
-    saved = _map(lay_out, saved)
+    saved = map_with_paths(lay_out, saved)
     if record is not None and wanted:
         _read(record, wanted)
     return saved

@@ -8,11 +8,12 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from composer_core import dist
 from composer_core.checkpoint._file import CheckpointError, write_file
 from composer_core.checkpoint._folder import Folder, LocalFolder, open_parent
 from composer_core.checkpoint._shards import owner_of, shard_names, without_shards
-from composer_core.state import State
+from composer_core.engine._claims import resolve
+from composer_core.engine._contents import collect
+from composer_core.engine.state import State
 
 
 def write_checkpoint(contents: dict[str, Any], location: str | os.PathLike[str]) -> None:
@@ -22,25 +23,29 @@ def write_checkpoint(contents: dict[str, Any], location: str | os.PathLike[str])
     folder.flush()
 
 
-def store_together(contents: dict[str, Any], state: State, folder: Folder, name: str) -> list[str]:
-    """Store a run's checkpoint, and return the names of its files. Every rank calls this."""
-    if state.parallelism is not None and state.parallelism.is_sharded:
-        contents = without_shards(contents, state.parallelism, folder, name)
+def snapshot(state: State, weights_only: bool) -> dict[str, Any]:
+    """Run the stage ``snapshot_checkpoint``. Every rank calls this."""
+    default = functools.partial(collect, state, weights_only)
+    return resolve(state, "snapshot_checkpoint", default, weights_only=weights_only)()
+
+
+def store_shards(contents: dict[str, Any], state: State, folder: Folder, name: str) -> dict[str, Any]:
+    """Return what is left for rank 0 to :func:`commit`, once all ranks have stored or gathered their parts."""
+    return without_shards(contents, state.parallelism, folder, name) if state.parallelism.is_sharded else contents
+
+
+def commit(contents: dict[str, Any], folder: Folder, name: str) -> None:
+    """Write the file that makes a checkpoint exist."""
     shards = shard_names(contents, name)
-
-    def commit() -> None:
-        try:
-            _store_file(contents, folder, name)
-        except CheckpointError:
-            for shard in shards if isinstance(folder, LocalFolder) else ():
-                with contextlib.suppress(OSError):
-                    folder.remove(shard)
-            raise
-        if shards:
-            remove_shards(folder, [name], keep=set(shards))
-
-    dist.from_rank_zero(commit)
-    return [*shards, name]
+    try:
+        _store_file(contents, folder, name)
+    except CheckpointError:
+        for shard in shards if isinstance(folder, LocalFolder) else ():
+            with contextlib.suppress(OSError):
+                folder.remove(shard)
+        raise
+    if shards:
+        remove_shards(folder, [name], keep=set(shards))
 
 
 def remove_shards(folder: Folder, checkpoints: Collection[str], keep: Collection[str] = ()) -> None:

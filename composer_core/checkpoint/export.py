@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from composer_core import dist
-from composer_core.file_helpers import format_name
-from composer_core.hooks import call_hook
-from composer_core.reproducibility import seed_context
-from composer_core.state import State
-from composer_core.weights import eval_mode, evaluation_weights
+from composer_core.basics import dist
+from composer_core.basics.file_helpers import format_name
+from composer_core.basics.hooks import call_hook
+from composer_core.basics.reproducibility import seed_context
+from composer_core.engine.state import State
+from composer_core.engine.weights import eval_mode, evaluation_weights
 
 
 def check_export(state: State, save_format: str, save_path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:

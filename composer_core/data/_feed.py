@@ -5,27 +5,36 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.reproducibility import derive_seed, seed_context
-from composer_core.serializable import Serializable
-from composer_core.trainer._workers import iterate, worker_options
+from composer_core.basics._messages import warn
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.basics.serializable import Serializable
+from composer_core.data._workers import iterate, worker_options
 
 _END = object()
 
 
 class Fetched(NamedTuple):
-    """A batch. A filler is one that a rank runs, without counting it, only to keep in step with the others."""
+    """A batch. A filler is one that a rank runs, without counting it, only to keep in step with the others.
+
+    If the feed defers loading, ``batch`` is a function that loads it.
+    """
 
     batch: Any
     is_filler: bool = False
     indices: Sequence[Any] | None = None
+
+
+class Share(NamedTuple):
+    """Which of how many shares of the data a process reads."""
+
+    rank: int
+    size: int
 
 
 class Feed(Serializable, abc.ABC):
@@ -35,10 +44,10 @@ class Feed(Serializable, abc.ABC):
     num_samples: int | None = None
     global_batch_size: int | None = None
     dataset_size: int | None = None
-    choose_samples: Callable[[int, int], Sequence[int] | None] | None = None
+    gives_sample_indices = False
 
-    def __init__(self, loader: Any, seed: int, limit: int | None) -> None:
-        self.loader, self.seed, self.limit = loader, seed, limit
+    def __init__(self, loader: Any, seed: int, limit: int | None, share: Share) -> None:
+        self.loader, self.seed, self.limit, self.share = loader, seed, limit, share
 
     @property
     def length(self) -> int | None:
@@ -88,8 +97,8 @@ class StreamFeed(Feed):
 
     can_be_read_twice = False
 
-    def __init__(self, loader: Any, seed: int, limit: int | None) -> None:
-        super().__init__(loader, seed, limit)
+    def __init__(self, loader: Any, seed: int, limit: int | None, share: Share) -> None:
+        super().__init__(loader, seed, limit, share)
         self._dataset = getattr(loader, "dataset", None)
         keepers = [loader] if getattr(loader, "num_workers", 0) else [loader, self._dataset]  # workers hold copies
         self._keeper = next((keeper for keeper in keepers if hasattr(keeper, "load_state_dict")), None)
@@ -119,7 +128,7 @@ class StreamFeed(Feed):
     def _open(self, epoch: int, skip: int, replay: int, drawn: int | None) -> None:
         self._drawn = self._drawn if drawn is None else drawn - replay
         self._position = (epoch, skip - replay)
-        seed = derive_seed(self.seed, "stream", epoch, dist.get_global_rank())
+        seed = derive_seed(self.seed, "stream", epoch, self.share.rank)
         with seed_context(seed):
             self._iterator = iterate(_with_fresh_workers(self.loader, seed))
         if replay:
@@ -133,7 +142,7 @@ class StreamFeed(Feed):
     def _draw(self) -> Any:
         assert self._iterator is not None
         place = (self._drawn,) if isinstance(self.loader, Iterator) else self._position
-        with self._seeded(derive_seed(self.seed, "batch", *place, dist.get_global_rank())):
+        with self._seeded(derive_seed(self.seed, "batch", *place, self.share.rank)):
             batch = next(self._iterator, _END)
         if batch is not _END:
             self._position, self._drawn = (self._position[0], self._position[1] + 1), self._drawn + 1

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from composer_core.reproducibility import derive_seed, seed_context
-from composer_core.trainer._feed import length_of, set_epoch
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.data._feed import length_of, set_epoch
 
 _STATELESS = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),

@@ -7,27 +7,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from composer_core import __version__, discovery, dist
-from composer_core._messages import warn
-from composer_core.algorithm import Algorithm
-from composer_core.checkpoint._file import CheckpointError
-from composer_core.checkpoint._optimizers import optimizer_state
-from composer_core.checkpoint._plain import describe, to_plain
-from composer_core.checkpoint._shards import refuse_shards
-from composer_core.iter_helpers import by_class_name
-from composer_core.reproducibility import get_rng_state
-from composer_core.serializable import Serializable
-from composer_core.state import State
-from composer_core.weights import plain_name
+from composer_core import __version__
+from composer_core.basics import discovery, dist
+from composer_core.basics._messages import warn
+from composer_core.basics._plain import CheckpointError, describe, map_with_paths, to_plain
+from composer_core.basics._tensors import plain_name
+from composer_core.basics.iter_helpers import by_class_name
+from composer_core.basics.reproducibility import get_rng_state
+from composer_core.basics.serializable import Serializable
+from composer_core.engine._optimizers import optimizer_state
+
+_State = Any  # State.state_dict calls this module, so it cannot import the State
 
 
-def surgery_record(algorithm: Algorithm) -> dict[str, Any]:
+def surgery_record(algorithm: Any) -> dict[str, Any]:
     """Return how a method that rebuilds the model is written down."""
     name = discovery.registered_name("algorithms", type(algorithm)) or type(algorithm).__name__
     return {"name": name, "settings": describe(algorithm.constructor_arguments())}
 
 
-def collect(state: State, weights_only: bool = False) -> dict[str, Any]:
+def collect(state: _State, weights_only: bool = False) -> dict[str, Any]:
     """Return a checkpoint's contents, which share their tensors with the run. Every rank must call this."""
     saved: dict[str, Any] = {
         "model": {plain_name(name): value for name, value in state.model.state_dict().items()},
@@ -60,7 +59,7 @@ def collect(state: State, weights_only: bool = False) -> dict[str, Any]:
 
 
 def _average(optimizer: Any, model: nn.Module) -> dict[str, Tensor]:
-    """Return the result of a schedule-free optimizer, under every name of a tied weight. Any other has none."""
+    """Return an optimizer's ``averaged_parameters()``, if it has any, under every name of a tied weight."""
     average: dict[Tensor, Tensor] = getattr(optimizer, "averaged_parameters", dict)()
     return {
         plain_name(name): average[one] for name, one in model.named_parameters(remove_duplicate=False) if one in average
@@ -73,7 +72,7 @@ def _optimizer(optimizer: Any, model: nn.Module) -> dict[str, Any]:
     return {**saved, "average": average} if average else saved
 
 
-def _put_in_averages(weights: dict[str, Any], state: State) -> None:
+def _put_in_averages(weights: dict[str, Any], state: _State) -> None:
     """Replace the training weights, from which nothing gives the average once the optimizers are left out."""
     for name, optimizer in by_class_name(state.optimizers).items():
         average = _average(optimizer, state.model)
@@ -94,7 +93,7 @@ def _tracks_statistics(model: nn.Module) -> bool:
     return any(layer.track_running_stats and layer.training for layer in norms)
 
 
-def _each_rank(state: State, progress: dict[str, Any]) -> list[dict[str, Any]]:
+def _each_rank(state: _State, progress: dict[str, Any]) -> list[dict[str, Any]]:
     """Return what differs between ranks. If one cannot save its share, all raise."""
     own: Any
     try:
@@ -104,7 +103,7 @@ def _each_rank(state: State, progress: dict[str, Any]) -> list[dict[str, Any]]:
             "dataset_state": to_plain(progress.get("dataset_state"), "state/dataset_state"),
             "rng": progress.get("rng") or get_rng_state(),
         }
-        refuse_shards(own, state.parallelism)
+        _refuse_shards(own, state.parallelism)
     except CheckpointError as error:
         own = error
     ranks = dist.all_gather_object(own)
@@ -112,6 +111,19 @@ def _each_rank(state: State, progress: dict[str, Any]) -> list[dict[str, Any]]:
         if isinstance(rank, CheckpointError):
             raise rank
     return ranks
+
+
+def _refuse_shards(states: dict[str, Any], parallelism: Any) -> None:
+    """Raise if a method or a callback keeps a sharded tensor in its own state, where nothing says how to split it."""
+
+    def check(tensor: Tensor, path: tuple[Any, ...]) -> None:
+        if parallelism is not None and parallelism.is_shard(tensor):
+            raise CheckpointError(
+                f"Cannot save state/{'/'.join(map(str, path))}, which is sharded. Keep copies of the model's weights "
+                "in state.weight_sets."
+            )
+
+    map_with_paths(check, states)
 
 
 def _states(participants: Iterable[Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,16 +14,18 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from composer_core._ordering import sort_algorithms
-from composer_core.algorithm import Algorithm
-from composer_core.callback import Callback
-from composer_core.event import Event
-from composer_core.hookspecs import PROJECT, EventHooks, hookimpl
-from composer_core.iter_helpers import by_class_name, ensure_tuple
-from composer_core.logger import Logger, LoggerDestination
-from composer_core.reproducibility import derive_seed, seed_context
-from composer_core.serializable import Serializable
-from composer_core.state import State
+from composer_core.basics._messages import warn
+from composer_core.basics.iter_helpers import by_class_name, ensure_tuple
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.basics.serializable import Serializable
+from composer_core.engine._claims import check_claims
+from composer_core.engine._ordering import sort_algorithms
+from composer_core.engine.algorithm import Algorithm
+from composer_core.engine.callback import Callback
+from composer_core.engine.event import Event
+from composer_core.engine.hookspecs import PROJECT, STAGES, EventHooks, hookimpl, is_marked
+from composer_core.engine.logger import Logger, LoggerDestination
+from composer_core.engine.state import State
 
 log = logging.getLogger(__name__)
 AlgorithmPass = Callable[[Sequence[Algorithm], Event], Sequence[Algorithm]]
@@ -94,6 +97,7 @@ class Engine:
         manager = pluggy.PluginManager(PROJECT)
         manager.add_hookspecs(EventHooks)
         algorithms = sort_algorithms(self.state.algorithms)
+        check_claims(self.state)
         for callback in self.state.callbacks:
             _check_spelling(callback)
         for event in Event:
@@ -130,6 +134,16 @@ class Engine:
             *algorithms,
             *(c for c in callbacks if isinstance(c, Callback) and not isinstance(c, LoggerDestination)),
         ]
+
+    def _refuse_bypass(self, claimant: str, events: Sequence[Event]) -> None:
+        """Refuse the methods that name one of ``events``, which a claimant of a stage keeps from happening."""
+        for algorithm, event in itertools.product(self.state.algorithms, events):
+            if type(algorithm).__name__ == claimant or not _is_asked(algorithm, event):
+                continue
+            name = type(algorithm).__name__
+            if type(algorithm).events is not None or type(algorithm).match is Algorithm.match:
+                raise ValueError(f"{name} acts at {event.name}, which {claimant} bypasses. Remove one of them.")
+            warn(f"{claimant} bypasses {event.name}. If {name} acts there, it has no effect: name its `events`.")
 
     def timed(self, name: str, category: str, function: _Function) -> _Function:
         """Return ``function`` inside a profiler's marker, or untouched if there is no profiler."""
@@ -195,6 +209,8 @@ class Engine:
 
 def _is_asked(algorithm: Algorithm, event: Event) -> bool:
     """Whether ``match`` is asked. A method that overrides it may keep something else in ``self.events``."""
+    if type(algorithm).apply is Algorithm.apply:  # it only claims stages
+        return False
     is_shadowed = "events" in vars(algorithm) and type(algorithm).match is not Algorithm.match
     events = (type(algorithm) if is_shadowed else algorithm).events
     return events is None or event in events
@@ -204,14 +220,10 @@ def _overrides(callback: Callback, name: str) -> bool:
     return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
 
 
-def _is_marked(method: Any) -> bool:
-    return isinstance(getattr(method, f"{PROJECT}_impl", None), dict)
-
-
 def _listener(callback: Any, event: Event) -> Callable[..., Any] | None:
     """Return the callback's function for ``event``, or ``None`` if it does not listen."""
     method = getattr(callback, event.value, None)
-    if _is_marked(method):
+    if is_marked(method):
         return method
     if not isinstance(callback, Callback):
         return None
@@ -221,7 +233,7 @@ def _listener(callback: Any, event: Event) -> Callable[..., Any] | None:
 
 
 def _callback_step(call: Callable[..., Any], method: Any) -> Any:
-    if _is_marked(method):
+    if is_marked(method):
         return call  # pluggy reads its arguments and options
     return hookimpl(lambda state, logger: call(state, logger))
 
@@ -229,14 +241,15 @@ def _callback_step(call: Callable[..., Any], method: Any) -> Any:
 def _check_spelling(callback: Any) -> None:
     """Refuse a method that was meant for an event and would never be called."""
     for name, method in inspect.getmembers(type(callback), inspect.isfunction):
-        if name in _EVENT_NAMES or name.startswith("_") or hasattr(LoggerDestination, name):
+        if name in _EVENT_NAMES or name in STAGES or name.startswith("_") or hasattr(LoggerDestination, name):
             continue
-        cutoff = 0.0 if _is_marked(method) else 0.88
+        cutoff = 0.0 if is_marked(method) else 0.88
         nearest = difflib.get_close_matches(name.lower().removeprefix("on_"), _EVENT_NAMES, n=1, cutoff=cutoff)
         is_like_a_hook = nearest and method.__code__.co_argcount == 3 and not _listener(callback, Event(nearest[0]))
-        if _is_marked(method) or is_like_a_hook:
+        if is_marked(method) or is_like_a_hook:
             raise ValueError(
                 f"{type(callback).__name__}.{name} is not an event and would never run. Did you mean {nearest[0]}?"
             )
-    if not isinstance(callback, Callback) and not any(_listener(callback, event) for event in Event):
+    takes_part = any(is_marked(getattr(callback, name, None)) for name in (*_EVENT_NAMES, *STAGES))
+    if not (isinstance(callback, Callback) or takes_part):
         raise TypeError(f"{callback!r} is not a callback. Pass an instance of a subclass of Callback.")

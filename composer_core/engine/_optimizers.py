@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from composer_core.checkpoint._file import CheckpointError
-from composer_core.checkpoint._plain import describe
-from composer_core.weights import named_tensors
+from composer_core.basics._plain import CheckpointError, describe
+from composer_core.basics._tensors import named_tensors
 
 _MEMBERS = ("params", "param_names")
 

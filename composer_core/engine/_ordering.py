@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from composer_core.algorithm import Algorithm, Phase
+from composer_core.engine.algorithm import Algorithm, Phase
 
 
 def _named(algorithm: Algorithm, names: Collection[str]) -> str | None:

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from composer_core import dist
-from composer_core.event import Event
-from composer_core.iter_helpers import by_class_name
-from composer_core.reproducibility import derive_seed
-from composer_core.serializable import Serializable
+from composer_core.basics.iter_helpers import by_class_name
+from composer_core.basics.reproducibility import derive_seed
+from composer_core.basics.serializable import Serializable
+from composer_core.engine.event import Event
+from composer_core.engine.hookspecs import STAGES, is_marked
 
 if TYPE_CHECKING:
-    from composer_core.logger import Logger
-    from composer_core.state import State
+    from composer_core.engine.logger import Logger
+    from composer_core.engine.state import State
 
 
 class Phase(enum.IntEnum):
@@ -59,6 +59,8 @@ class Range(NamedTuple):
 class Algorithm(Serializable, abc.ABC):
     """A method that changes how a model trains. Name its ``events`` or override :meth:`match`; write :meth:`apply`.
 
+    To replace a part of the loop, also or instead claim a stage of ``hookspecs.StageHooks``.
+
     Attributes:
         events: The only events at which :meth:`match` is asked. ``None`` asks it at all of them. Where
             :meth:`match` is overridden, only the class's value counts.
@@ -94,6 +96,8 @@ class Algorithm(Serializable, abc.ABC):
         """Remember the constructor's arguments, for :meth:`constructor_arguments`."""
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__} takes no arguments.")
+        if cls.apply is Algorithm.apply and not any(is_marked(getattr(cls, stage, None)) for stage in STAGES):
+            raise TypeError(f"{cls.__name__} is abstract: it needs an apply() method, or a @hookimpl for a stage.")
         algorithm = super().__new__(cls)
         algorithm._arguments = (args, kwargs)
         return algorithm
@@ -114,7 +118,6 @@ class Algorithm(Serializable, abc.ABC):
             raise NotImplementedError(f"{type(self).__name__} must set `events` or override match().")
         return event in self.events
 
-    @abc.abstractmethod
     def apply(self, event: Event, state: State, logger: Logger) -> int | None:
         """Change the state. The result, if any, is recorded in the :class:`Trace` as an exit code."""
 
@@ -134,7 +137,7 @@ class Algorithm(Serializable, abc.ABC):
     def step_seed(self, state: State, *, same_on_all_ranks: bool = False) -> int:
         """Return this method's own seed for the current update. It follows from position, so it needs no saving."""
         name = next((key for key, other in by_class_name(state.algorithms).items() if other is self), "")
-        rank = 0 if same_on_all_ranks else dist.get_global_rank()
+        rank = 0 if same_on_all_ranks else state.parallelism.data_rank
         return derive_seed(state.seed, name, int(state.timestamp.batch), state.update_in_batch, rank)
 
     def generator(self, state: State, *, same_on_all_ranks: bool = False) -> torch.Generator:

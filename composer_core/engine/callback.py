@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from composer_core.hookspecs import EventHooks
-from composer_core.serializable import Serializable
+from composer_core.basics.serializable import Serializable
+from composer_core.engine.hookspecs import EventHooks
 
 if TYPE_CHECKING:
-    from composer_core.event import Event
-    from composer_core.logger import Logger
-    from composer_core.state import State
+    from composer_core.engine._logger import Logger
+    from composer_core.engine.event import Event
+    from composer_core.engine.state import State
 
 
 class Callback(EventHooks, Serializable):

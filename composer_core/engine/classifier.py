@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from composer_core.batches import get_field
-from composer_core.iter_helpers import by_class_name, ensure_tuple
-from composer_core.loss import soft_cross_entropy
-from composer_core.model import ComposerModel, MetricSpec
+from composer_core.basics.batches import get_field
+from composer_core.basics.iter_helpers import by_class_name, ensure_tuple
+from composer_core.basics.loss import soft_cross_entropy
+from composer_core.engine.model import ComposerModel, MetricSpec
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -101,7 +101,7 @@ class ComposerClassifier(ComposerModel):
             # Imported late: torchmetrics takes longer to import than torch does.
             from torchmetrics import MetricCollection
 
-            from composer_core.metrics import CrossEntropy, MulticlassAccuracy
+            from composer_core.basics.metrics import CrossEntropy, MulticlassAccuracy
 
             accuracy = MulticlassAccuracy(self.num_classes, self.ignore_index)
             self._metrics[is_train] = (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from composer_core.data_spec import DataSpec, ensure_data_spec
-from composer_core.interval import Interval, IntervalLike
+from composer_core.basics.data_spec import DataSpec, ensure_data_spec
+from composer_core.engine.interval import Interval, IntervalLike
 
 
 class Evaluator:

@@ -1,6 +1,6 @@
 """The points in the loop at which algorithms and callbacks run."""
 
-from composer_core.string_enum import StringEnum
+from composer_core.basics.string_enum import StringEnum
 
 
 class Event(StringEnum):

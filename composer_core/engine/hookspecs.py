@@ -1,69 +1,104 @@
-"""The whole extension surface: the loop's events, and the places where a package extends the framework.
+"""The whole extension surface: the loop's events and stages, and the places where a package extends the framework.
 
-Events reach only what is handed to the Trainer. Extensions are found in the entry-point group ``composer.hooks``,
-each under the name of the hook that it implements. Commands, like methods, models and devices, need no hook: they are
-entry points of their own group.
+Events and stages reach only what is handed to the Trainer. Extensions are found in the entry-point group
+``composer.hooks``, each under the name of the hook that it implements. Commands, like methods, models and devices, need
+no hook: they are entry points of their own group.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import inspect
+from typing import TYPE_CHECKING, Any, Protocol
 
-import pluggy
+from composer_core.basics._extensions import PROJECT, ExtensionHooks, hookimpl, hookspec
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from pathlib import Path
+    from collections.abc import Callable, Iterable, Sequence
+    from concurrent.futures import Future
+    from contextlib import AbstractContextManager
 
-    from torch import Tensor, nn
+    from torch import Tensor
 
-    from composer_core.checkpoint import Folder
-    from composer_core.device import Device
-    from composer_core.logger import Logger
-    from composer_core.parallel import Parallelism
-    from composer_core.state import State
+    from composer_core.engine._logger import Logger
+    from composer_core.engine.stages import BatchPlan, Microbatch, Update, UpdateSteps
+    from composer_core.engine.state import State
 
-PROJECT = "composer"
-hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
+__all__ = ["PROJECT", "EventHooks", "ExtensionHooks", "StageHooks", "hookimpl", "hookspec"]
 
 
-class ExtensionHooks:
-    """What an installed package can add. A provider returns ``None`` to pass, and may omit arguments."""
+class StageHooks(Protocol):
+    """The parts of the loop that a method, callback, optimizer or model can replace, with a ``@hookimpl`` method.
 
-    @hookspec(firstresult=True)
-    def choose_device(self) -> Device | None:
-        """Return the device for a Trainer that names none, if its hardware is present. The fallback is the CPU."""
-
-    @hookspec(firstresult=True)
-    def parallelize(self, config: Mapping[str, Any]) -> Parallelism | None:
-        """Return the strategy that ``parallelism_config`` asks for. The core itself offers DDP."""
-
-    @hookspec(firstresult=True)
-    def read_shards(self, files: Mapping[str, Path], tensors: Mapping[str, Tensor]) -> bool | None:
-        """Fill ``tensors``, whole or this rank's parts, from ``Parallelism.write_shards``'s files, and return true."""
-
-    @hookspec(firstresult=True)
-    def open_folder(self, url: str) -> Folder | None:
-        """Return the checkpoint folder at a URL such as ``s3://bucket/run``."""
-
-    @hookspec(firstresult=True)
-    def read_foreign_checkpoint(self, path: Path) -> dict[str, Any] | None:
-        """Return the model weights, by name, in another library's checkpoint, without running code from it."""
+    That method takes whichever of the arguments it needs. If it takes ``proceed`` it wraps the stage, and ``proceed``
+    calls the next claimant, or at last the default. If not, it owns the stage and stands in for the default. A stage
+    has any number of wrappers and at most one owner.
+    """
 
     @hookspec
-    def can_export(self, save_format: str, options: Mapping[str, Any]) -> bool | None:
-        """Say whether your ``export_model``, which needs this hook, writes the format. Raise for a bad option."""
+    def plan_batches(
+        self, state: State, plan: BatchPlan, proceed: Callable[[BatchPlan], Iterable[Sequence[int]]]
+    ) -> Iterable[Sequence[int]]:
+        """Return the sample indices of the next batches, the same on all ranks. The default is the loader's order.
 
-    @hookspec(firstresult=True)
-    def export_model(
-        self, model: nn.Module, save_format: str, save_path: str, sample_input: Any, options: Mapping[str, Any]
-    ) -> str | None:
-        """Write ``model``, which is in eval mode and holds its evaluation weights, and return where it went."""
+        It is asked again when they are used up, until the epoch has its usual number of samples or it returns none. A
+        resumed run repeats the last question, so the answer must follow from ``plan`` and the claimant's saved state.
+        """
 
     @hookspec
-    def surgery_policies(self, method: str) -> Mapping[Any, Callable[..., Any]] | None:
-        """Teach the method of this registered name new layer classes. Its README gives the keys and the callables."""
+    def shape_batch(
+        self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Microbatch]
+    ) -> Microbatch:
+        """Return this rank's training batch as the clock should count it. Only the default loads its samples."""
+
+    @hookspec
+    def plan_updates(
+        self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Sequence[Update]]
+    ) -> Sequence[Update]:
+        """Return the updates that a batch makes, in order, as many on each rank. The default is one, of everything."""
+
+    @hookspec
+    def run_update(
+        self, state: State, update: Update, steps: UpdateSteps, proceed: Callable[[Update], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """Compute and apply one update's gradients, and return its losses by name, with their ``total``."""
+
+    @hookspec
+    def compute_loss(self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Any]) -> Any:
+        """Return a microbatch's mean loss, as ``model.loss`` would. Training metrics get any ``state.outputs``."""
+
+    @hookspec
+    def weigh_loss(
+        self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], float | Tensor]
+    ) -> float | Tensor:
+        """Return how many terms that loss averages over. The default is ``microbatch.scored``."""
+
+    @hookspec
+    def lend_weights(
+        self, state: State, proceed: Callable[[], AbstractContextManager[Any]]
+    ) -> AbstractContextManager[Any]:
+        """Return a context in which the model holds the weights to evaluate or export, and which then restores it."""
+
+    @hookspec
+    def snapshot_checkpoint(
+        self, state: State, weights_only: bool, proceed: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Return a checkpoint's contents, as plain data that may share tensors with the run. Every rank is asked."""
+
+    @hookspec
+    def store_checkpoint(
+        self, state: State, contents: dict[str, Any], proceed: Callable[[dict[str, Any]], Future[Any] | None]
+    ) -> Future[Any] | None:
+        """Write a saver's checkpoint, on rank 0. The default also moves the link and deletes outdated checkpoints.
+
+        To write later, copy the tensors, call ``proceed`` on another thread and return its future. The saver waits for
+        it, and raises its error, before the next save and before the fit ends.
+        """
+
+    @hookspec
+    def restore_checkpoint(
+        self, state: State, contents: dict[str, Any], proceed: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """Apply a checkpoint to the run. The place to put back what ``snapshot_checkpoint`` left out."""
 
 
 class EventHooks:
@@ -184,3 +219,13 @@ class EventHooks:
 for _name, _method in list(vars(EventHooks).items()):
     if not _name.startswith("_"):
         hookspec(_method)
+
+STAGES = {
+    name: list(inspect.signature(spec).parameters)[1:] for name, spec in vars(StageHooks).items() if name[0] != "_"
+}
+"""Each stage's arguments, by its name."""
+
+
+def is_marked(method: Any) -> bool:
+    """Whether a method carries ``@hookimpl``."""
+    return isinstance(getattr(method, f"{PROJECT}_impl", None), dict)

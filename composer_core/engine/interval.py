@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from composer_core.event import Event
-from composer_core.state import State
-from composer_core.time import Time, TimeLike, TimeUnit, ensure_time
+from composer_core.basics.time import Time, TimeLike, TimeUnit, ensure_time
+from composer_core.engine.event import Event
+from composer_core.engine.state import State
 
 IntervalLike = TimeLike | Callable[[State, Event], bool]
 _BATCH_EVENTS = (Event.BATCH_END, Event.BATCH_CHECKPOINT)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from composer_core.logger import Logger
+    from composer_core.engine.logger import Logger
 
 
 @dataclass(frozen=True)

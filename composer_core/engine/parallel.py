@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_core import dist
-from composer_core.string_enum import StringEnum
-from composer_core.weights import plain_name
+from composer_core.basics import dist
+from composer_core.basics._tensors import copy_from_rank_zero, saved_buffers
+from composer_core.basics.string_enum import StringEnum
+from composer_core.engine._parallelism import Parallelism
+from composer_core.engine.state import State
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from composer_core.state import State
-
+__all__ = ["DDPSyncStrategy", "DataParallel", "Parallelism", "check_same_model", "copy_from_rank_zero", "saved_buffers"]
 _DDP_PARAMETERS = inspect.signature(DistributedDataParallel).parameters
 _SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_PARAMETERS else "broadcast_buffers"
 
@@ -33,91 +31,6 @@ class DDPSyncStrategy(StringEnum):
     """During every microbatch's backward pass."""
     FORCED_SYNC = "forced_sync"
     """Once per update, after the last backward pass."""
-
-
-class Parallelism:
-    """The places where a parallel strategy meets the Trainer. This base class is a single process.
-
-    Attributes:
-        lockstep: Whether every rank must make the same number of passes through the model.
-        is_sharded: Whether a rank holds only its part of each parameter.
-        saves_shards: Whether checkpoints keep those parts apart, through :meth:`write_shards`.
-    """
-
-    lockstep = False
-    is_sharded = False
-    saves_shards = False
-    _leaves_buffers = False
-
-    def place(self, state: State) -> None:
-        """Put ``state.model`` on its device, whole or in parts. The optimizers are bound to it afterwards."""
-        state.device.module_to_device(state.model)
-        self.shard(state)
-
-    def shard(self, state: State) -> None:
-        """Split ``state.model`` in place, once :meth:`place` has moved all of it."""
-
-    def attach(self, state: State, auto_microbatching: bool, several_losses: bool = False) -> None:
-        """Get ready for a fit, after any checkpoint was restored. Several losses make a backward pass each."""
-
-    def begin_update(self, state: State) -> None:
-        """Get ready for one update's passes."""
-
-    def exchange(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        """Return the context of one microbatch's forward and backward pass."""
-        return contextlib.nullcontext()
-
-    def forward(self, compute_loss: Callable[[], Any]) -> Any:
-        """Run a microbatch's forward pass and loss, and return the loss."""
-        return compute_loss()
-
-    def finish_gradients(self, state: State) -> None:
-        """Leave the mean of the ranks' gradients on each of them."""
-
-    def share_buffers(self, state: State) -> None:
-        """Give every rank the buffers of rank 0, and its averages of them, before an evaluation and when a fit ends."""
-        if dist.get_world_size() > 1:
-            buffers = saved_buffers(state.model)
-            averages = [one[name] for one in state.weight_sets.values() for name in buffers if name in one]
-            copy_from_rank_zero([*buffers.values(), *averages])
-
-    def inference(self, state: State) -> contextlib.AbstractContextManager[Any]:
-        """Return the context of an evaluation or a prediction, whose weights are already in the model."""
-        return contextlib.nullcontext()
-
-    def is_shard(self, tensor: Tensor) -> bool:
-        """Whether this rank holds only a part of ``tensor``."""
-        return False
-
-    def gather(self, shard: Tensor) -> Tensor:
-        """Return the whole of a sharded tensor. Every rank calls this."""
-        return shard
-
-    def split_like(self, whole: Tensor, parameter: Tensor | None) -> Tensor:
-        """Return this rank's part of a saved tensor that belongs to ``parameter``; for a meta tensor, room for it."""
-        return torch.empty_like(whole, device="cpu") if whole.is_meta else whole
-
-    def write_shards(self, shards: Mapping[str, Tensor], directory: Path) -> list[str]:
-        """Write this rank's parts for the ``read_shards`` hook, and return its files' names. Every rank calls this."""
-        raise NotImplementedError(f"{type(self).__name__} sets saves_shards, so it must implement write_shards().")
-
-
-def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Return the buffers that checkpoints hold. The others are caches, whose shapes may differ between ranks."""
-    saved = {plain_name(name) for name in model.state_dict()}
-    return {plain_name(name): buffer for name, buffer in model.named_buffers() if plain_name(name) in saved}
-
-
-@torch.no_grad()
-def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
-    """Overwrite parameters or buffers with rank 0's."""
-    for tensor in tensors:
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError("A lazy layer has no weights to share between ranks yet. Run one batch through it first.")
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense, src=0)
-        if not tensor.is_contiguous() and not torch.equal(dense, tensor):  # an expanded constant cannot be written
-            tensor.copy_(dense)
 
 
 class _ForwardAndLoss(nn.Module):

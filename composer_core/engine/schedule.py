@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from composer_core.state import State
+from composer_core.engine.state import State
 
 
 class ComposerScheduler(abc.ABC):

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from composer_core import dist
-from composer_core._progress import Progress
-from composer_core.batches import Key, get_field, replace_field
-from composer_core.iter_helpers import ensure_tuple
-from composer_core.parallel import Parallelism
-from composer_core.precision import Precision
-from composer_core.targets import Targets
-from composer_core.time import Time, TimeLike, Timestamp, TimeUnit, ensure_time
+from composer_core.basics import dist
+from composer_core.basics.batches import Key, get_field, replace_field
+from composer_core.basics.iter_helpers import ensure_tuple
+from composer_core.basics.precision import Precision
+from composer_core.basics.targets import Targets
+from composer_core.basics.time import Time, TimeLike, Timestamp, TimeUnit, ensure_time
+from composer_core.engine._contents import collect
+from composer_core.engine._parallelism import Parallelism
+from composer_core.engine._progress import Progress
+from composer_core.engine.stages import Microbatch, Update
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
 
-    from composer_core.algorithm import Algorithm
-    from composer_core.data_spec import DataSpec
-    from composer_core.device import Device
-    from composer_core.evaluator import Evaluator
+    from composer_core.basics.data_spec import DataSpec
+    from composer_core.basics.device import Device
 
 _HOW_TO_SIZE = {
     TimeUnit.BATCH: "give the dataloader a __len__ or pass train_subset_num_batches",
@@ -44,18 +44,24 @@ class State:
         epoch_size: The size of a training epoch in batches, samples and tokens, where it is known.
         dataloader: The loader in use, with its ``dataloader_label`` and its ``dataloader_len`` in batches.
         batch: The batch, or the microbatch between ``BEFORE_FORWARD`` and ``AFTER_BACKWARD``.
+        microbatch: ``batch`` and ``targets`` with their sample indices and counts, or ``None`` outside training. To
+            drop samples, assign its ``select(rows)``.
+        update: The update under way, or ``None``.
+        named_optimizers: The optimizers by the name of their loss, if the Trainer was given a dict of them.
         dataset_size: The number of training samples, if the loader visits each once an epoch by index, and else
-            ``None``. Only then is there ``sample_indices``, the batch's indices, and is ``choose_samples`` used.
-        choose_samples: A method's function ``(offset, global_batch_size)``, called on all ranks whenever the samples
-            that it chose last are used up, and on resume. It returns the indices to visit from ``offset`` samples into
-            the epoch, as whole batches, or ``None`` for the rest of the loader's own order. The epoch keeps its length.
+            ``None``. Only then can a method plan the batches.
+        sample_indices: The indices of the batch as it was loaded.
+        choose_samples: A short form of the stage ``plan_batches``: a function ``(offset, global_batch_size)``, called
+            on all ranks whenever the samples that it chose last are used up, and on resume. It returns the indices to
+            visit from ``offset`` samples into the epoch, as whole batches, or ``None`` for the loader's own order.
         sample_batches: Gives the microbatches of up to that many training batches, on the device, without moving the
             run's own position. A stream or a sampler that may have state of its own gives none.
         targets: What methods made of the batch's labels, or ``None``.
         loss: The microbatch's loss; from ``AFTER_TRAIN_BATCH`` on, the update's over all microbatches and ranks. It
             has the form that the model gave it.
         losses: The last update's loss as ``"total"``, and its parts by name. At ``BATCH_END``, the whole batch's.
-        updates_per_batch: Into how many optimizer updates a batch is cut. ``update_in_batch`` counts them.
+        updates_per_batch: A short form of the stage ``plan_updates``: into how many updates a batch is cut.
+        update_in_batch: The number of the batch's updates that came before this one.
         update_skipped: Whether this update is dropped, for an fp16 overflow or a non-finite step.
         recompute_gradients: At ``AFTER_TRAIN_BATCH``, replaces the gradients by those at the present weights, with
             the same batch and randomness and no effect on buffers, metrics, callbacks or the clock.
@@ -77,7 +83,7 @@ class State:
         max_duration: TimeLike | None = None,
         precision: Precision | str = Precision.FP32,
         optimizers: Optimizer | Iterable[Optimizer] | None = None,
-        algorithms: Algorithm | Iterable[Algorithm] | None = None,
+        algorithms: Any = None,
         callbacks: Any = None,
     ) -> None:
         self.model = model
@@ -86,10 +92,11 @@ class State:
         self.device = device
         self._set_precision(precision)
         self.optimizers = optimizers
+        self.named_optimizers: dict[str, Optimizer] = {}
         self.schedulers: list[Any] = []
-        self.algorithms: list[Algorithm] = list(ensure_tuple(algorithms))
+        self.algorithms: list[Any] = list(ensure_tuple(algorithms))
         self.callbacks: list[Any] = list(ensure_tuple(callbacks))
-        self.evaluators: list[Evaluator] = []
+        self.evaluators: list[Any] = []
         self.parallelism = Parallelism()
         self.profiler: Any = None
         self._progress = Progress()
@@ -114,6 +121,8 @@ class State:
 
         self.batch: Any = None
         self.targets: Targets | None = None
+        self._microbatch: Microbatch | None = None
+        self.update: Update | None = None
         self.outputs: Any = None
         self.loss: Any = None
         self.losses: dict[str, Tensor] = {}
@@ -145,6 +154,18 @@ class State:
         self._optimizers: list[Optimizer] = list(ensure_tuple(optimizers))
 
     @property
+    def microbatch(self) -> Any:
+        """The training ``batch`` and its ``targets`` as a :class:`Microbatch`. Assigning one sets both."""
+        known = self._microbatch
+        if known is None or (known.batch is self.batch and known.targets is self.targets):
+            return known
+        return known._holding(self.batch, self.targets)
+
+    @microbatch.setter
+    def microbatch(self, microbatch: Microbatch) -> None:
+        self._microbatch, self.batch, self.targets = microbatch, microbatch.batch, microbatch.targets
+
+    @property
     def total_loss_dict(self) -> dict[str, float]:
         """``losses`` as numbers, under the names that they are logged by."""
         return {f"loss/train/{name}": float(loss) for name, loss in self.losses.items()}
@@ -170,8 +191,6 @@ class State:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint holds under ``"state"``, with the run's own tensors. Call it on every rank."""
-        from composer_core.checkpoint._contents import collect  # imported late, because it imports this module
-
         saved: dict[str, Any] = collect(self)["state"]
         return saved
 

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from composer_core._messages import warn
-from composer_core.reproducibility import derive_seed, seed_context
+from composer_core.basics._messages import warn
+from composer_core.basics._tensors import named_tensors, plain_name
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.engine._claims import claims_on, resolve
 
 if TYPE_CHECKING:
-    from composer_core.state import State
+    from composer_core.engine.state import State
 
-
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Return a model's parameters and buffers by name, each once. These are the names in a weight set."""
-    tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {plain_name(name): tensor for name, tensor in tensors}
-
-
-def plain_name(name: str) -> str:
-    """Return a parameter's name without the parts that compiling or activation checkpointing added."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+__all__ = [
+    "eval_mode",
+    "evaluation_weights",
+    "fresh_batch_norm",
+    "lent",
+    "named_tensors",
+    "plain_name",
+    "preserved",
+    "refresh_batch_norm",
+]
 
 
 @contextlib.contextmanager
@@ -74,33 +76,57 @@ def refresh_batch_norm(state: State, num_batches: int) -> bool:
 
 
 @contextlib.contextmanager
+def fresh_batch_norm(state: State, num_batches: int) -> Iterator[None]:
+    """Give lent weights BatchNorm statistics of their own for a block, from ``num_batches`` training batches."""
+    with preserved(state.model.buffers() if num_batches else ()):
+        if not refresh_batch_norm(state, num_batches):
+            warn(
+                "The optimizer's average is used with the BatchNorm statistics of the training weights, since "
+                "there is no training data to read again. Give the Trainer a train_dataloader that is not a "
+                "stream, or set the optimizer's batch_norm_batches to 0 to accept that."
+            )
+        yield
+
+
+@contextlib.contextmanager
+def lent(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """Give a model other values for some of its :func:`named_tensors`, for a block."""
+    own = named_tensors(model)
+    with preserved(own[name] for name in weights):
+        with torch.no_grad():
+            for name, tensor in weights.items():
+                own[name].copy_(tensor)
+        yield
+
+
+@contextlib.contextmanager
 def evaluation_weights(state: State) -> Iterator[None]:
     """Give the model, for a block, the weights that it should be judged by. Training goes on bit for bit afterwards.
 
-    Those are the weight set named by ``state.eval_weights``, and whatever an optimizer with ``eval()`` and ``train()``
-    methods (a schedule-free one) puts in place, with statistics from its ``batch_norm_batches`` training batches.
-    Enter this before ``eval_mode``, which would hide the layers whose statistics are frozen.
+    This runs the stage ``lend_weights``, whose default lends the weight set named by ``state.eval_weights``. Enter it
+    before ``eval_mode``, which would hide the layers whose statistics are frozen.
     """
+
+    def lend_named_set() -> contextlib.AbstractContextManager[None]:
+        name = state.eval_weights
+        return contextlib.nullcontext() if name is None else lent(state.model, state.weight_sets[name])
+
+    with _optimizers_in_eval_mode(state), resolve(state, "lend_weights", lend_named_set)():
+        yield
+
+
+@contextlib.contextmanager
+def _optimizers_in_eval_mode(state: State) -> Iterator[None]:
+    """Stand in for other libraries' optimizers, which have ``eval()`` and ``train()`` and claim no stage."""
+    claimants = [claim.claimant for claim in claims_on(state, "lend_weights")]
+    optimizers: list[Any] = [optimizer for optimizer in state.optimizers if optimizer not in claimants]
     with contextlib.ExitStack() as stack:
-        optimizer: Any
-        for optimizer in state.optimizers:
+        for optimizer in optimizers:
             if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
                 stack.enter_context(preserved(p for group in optimizer.param_groups for p in group["params"]))
                 optimizer.eval()
                 stack.callback(optimizer.train)
-        batches = max((getattr(optimizer, "batch_norm_batches", 0) for optimizer in state.optimizers), default=0)
-        if batches and state.eval_weights is None:
-            stack.enter_context(preserved(state.model.buffers()))
-            if not refresh_batch_norm(state, batches):
-                warn(
-                    "The optimizer's average is used with the BatchNorm statistics of the training weights, since "
-                    "there is no training data to read again. Give the Trainer a train_dataloader that is not a "
-                    "stream, or set the optimizer's batch_norm_batches to 0 to accept that."
-                )
-        if state.eval_weights is not None:
-            own, lent = named_tensors(state.model), state.weight_sets[state.eval_weights]
-            stack.enter_context(preserved(own[name] for name in lent))
-            with torch.no_grad():
-                for name, tensor in lent.items():
-                    own[name].copy_(tensor)
+        if state.eval_weights is None:
+            batches = max((getattr(optimizer, "batch_norm_batches", 0) for optimizer in optimizers), default=0)
+            stack.enter_context(fresh_batch_norm(state, batches))
         yield

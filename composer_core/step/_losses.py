@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from composer_core import dist
-from composer_core.batches import Key, replace_field, tensors_in
-from composer_core.data_spec import DataSpec
-from composer_core.state import State
-from composer_core.targets import Targets, logits_of
+from composer_core.basics import dist
+from composer_core.basics.batches import Key, replace_field, tensors_in
+from composer_core.basics.targets import Targets, logits_of
+from composer_core.engine.state import State
 
 Weight = float | Tensor
-
-
-class Microbatch(NamedTuple):
-    """Some rows of a batch, with the same rows of its targets."""
-
-    batch: Any
-    targets: Targets | None
-    is_filler: bool = False
 
 
 def named_losses(loss: Any) -> dict[str, Tensor]:
@@ -50,7 +41,7 @@ def shaped_like(loss: Any, named: Mapping[str, Tensor]) -> Any:
     return tuple(parts) if isinstance(loss, tuple) else parts
 
 
-def loss_against_targets(state: State, targets: Targets, spec: DataSpec) -> Any:
+def loss_against_targets(state: State, targets: Targets) -> Any:
     """Call the model's loss with plain tensors in place of the labels: once, or once per label set."""
     model = state.model
     if not (targets.interpolate_loss or model.needs_class_indices):
@@ -59,7 +50,7 @@ def loss_against_targets(state: State, targets: Targets, spec: DataSpec) -> Any:
     if is_soft and model.needs_class_indices:
         raise ValueError(f"{type(model).__name__}'s loss needs class indices, which cannot be smoothed or weighted.")
     sets = targets.separate()
-    weights = [share * _weight(state, state.batch, one, spec) for share, one in sets]
+    weights = [share * state.microbatch._holding(state.batch, one).scored for share, one in sets]
     combined: dict[str, Any] = {}
     for (_, one), share in zip(sets, _shares(weights, sum(weights)), strict=True):
         labels = one.soft(logits_of(state.outputs)) if is_soft else one.labels[0]
@@ -84,32 +75,18 @@ def _loss(state: State, key: Key, labels: Tensor) -> Any:
         return state.model.loss(state.outputs, batch)
 
 
-def _weight(state: State, batch: Any, targets: Targets | None, spec: DataSpec) -> Weight:
-    """Return how many terms the loss of ``batch`` averages over."""
-    if targets is not None and len(targets.labels) > 1:
-        return sum(share * _weight(state, batch, one, spec) for share, one in targets.separate())
-    labelled = batch if targets is None else replace_field(batch, targets.key, targets.labels[0])
-    weight = state.model.loss_denominator(labelled)
-    if weight is None and targets is not None and not targets.labels[0].is_floating_point():
-        weight = targets.valid(targets.labels[0], getattr(state.model, "num_classes", None)).sum()
-    if not isinstance(weight, Tensor):
-        return spec.get_num_samples_in_batch(batch) if weight is None else weight
-    return weight.item() if weight.is_cpu else weight.detach()  # reading is free on the host only
-
-
 def _shares(weights: Sequence[Weight], total: Weight) -> list[Weight]:
     divisor = torch.where(total > 0, total, 1) if isinstance(total, Tensor) else total or 1
     return [weight / divisor for weight in weights]
 
 
-def shares_of_update(state: State, microbatches: Sequence[Microbatch], spec: DataSpec) -> list[Weight]:
-    """Return each microbatch's share of the loss of the whole update, over all ranks."""
-    weights = [0 if one.is_filler else _weight(state, one.batch, one.targets, spec) for one in microbatches]
+def shares_of_update(state: State, weights: Sequence[Weight]) -> list[Weight]:
+    """Return each of this rank's weights as a share of the whole update's, over all ranks."""
     total: Weight = sum(weights)
     if dist.get_world_size() > 1:
         place = state.device.torch_device
         total = torch.as_tensor(total, dtype=torch.float64, device=place).clone()
-        dist.all_reduce(total)
+        state.parallelism.sum_over_data(total)
         total = total.item() if total.is_cpu else total
     return _shares(weights, total)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from composer_core.model import MetricSpec
-from composer_core.state import State
+from composer_core.engine.model import MetricSpec
+from composer_core.engine.state import State
 
 
 class MetricSet:
@@ -35,6 +35,8 @@ class MetricSet:
                 spec = item if isinstance(item, MetricSpec) else MetricSpec(item)
                 metric = spec.metric if spec.share else copy.deepcopy(spec.metric)
                 self.metrics[name] = metric.to(state.device.torch_device)
+                if state.parallelism.data_group is not None:
+                    metric.process_group = state.parallelism.data_group
                 self.shared |= {name} if spec.share else set()
 
     def reset(self, keep_shared: bool = False) -> None:

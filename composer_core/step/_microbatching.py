@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import copy
 import gc
-import itertools
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.data_spec import DataSpec
-from composer_core.reproducibility import get_rng_state, load_rng_state
-from composer_core.serializable import Serializable
-from composer_core.trainer._losses import Microbatch
+from composer_core.basics import dist
+from composer_core.basics._messages import warn
+from composer_core.basics.reproducibility import get_rng_state, load_rng_state
+from composer_core.basics.serializable import Serializable
 
 _T = TypeVar("_T")
 
@@ -65,24 +62,6 @@ class Microbatching(Serializable):
 def _is_out_of_memory(error: RuntimeError) -> bool:
     text = str(error)
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text
-
-
-def split(whole: Microbatch, size: int | None, spec: DataSpec) -> list[Microbatch]:
-    """Return a batch and its targets in pieces of ``size``."""
-    if size is None:
-        return [whole]
-    batches = list(spec.split_batch(whole.batch, size))
-    if whole.targets is None:
-        return [Microbatch(batch, None, whole.is_filler) for batch in batches]
-    bounds = itertools.pairwise(itertools.accumulate(map(spec.get_num_samples_in_batch, batches), initial=0))
-    targets = [whole.targets.select(slice(*rows)) for rows in bounds]
-    return [Microbatch(batch, own, whole.is_filler) for batch, own in zip(batches, targets, strict=True)]
-
-
-def even_out(pieces: list[Microbatch]) -> list[Microbatch]:
-    """Add fillers until every rank has as many pieces as the one with the most."""
-    most = int(dist.vote([len(pieces)], "MAX")[0])
-    return pieces + [pieces[0]._replace(is_filler=True)] * (most - len(pieces))
 
 
 class Snapshot:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from composer_core.serializable import Serializable
+from composer_core.basics.serializable import Serializable
 
 _GROWTH_INTERVAL = 2000
 

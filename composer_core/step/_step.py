@@ -1,217 +1,91 @@
-"""One batch's update: the one place that scales, checks, skips and steps, for any number of optimizers."""
+"""The step: the updates that one batch makes."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.batches import copy_containers
-from composer_core.data_spec import DataSpec
-from composer_core.engine import Engine
-from composer_core.event import Event
-from composer_core.parallel import copy_from_rank_zero, saved_buffers
-from composer_core.precision import Precision
-from composer_core.trainer._losses import Microbatch, shaped_like
-from composer_core.trainer._microbatching import Microbatching, Snapshot, even_out, split
-from composer_core.trainer._passes import Passes
-from composer_core.trainer._scaler import LossScaler
-
-NONFINITE_POLICIES = (None, "skip", "stop")
-_PASS_EVENTS = [event for event in Event if event.value.partition("_")[2] in ("forward", "loss", "backward")]
-
-
-class NonFiniteError(FloatingPointError):
-    """A loss or gradient was NaN or infinite, and the policy is to stop."""
+from composer_core.basics.batches import copy_containers
+from composer_core.engine._claims import claims_on, resolve
+from composer_core.engine._engine import Engine
+from composer_core.engine.event import Event
+from composer_core.engine.stages import Microbatch, Update
+from composer_core.step._metrics import MetricSet
+from composer_core.step._updater import PASS_EVENTS, Updater
 
 
 class Step:
     """Trains on ``state.batch``, and leaves its losses over all microbatches and ranks in ``state.losses``."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        spec: DataSpec,
-        passes: Passes,
-        microbatching: Microbatching,
-        scaler: LossScaler,
-        nonfinite_policy: str | None,
-    ) -> None:
+    def __init__(self, engine: Engine, updater: Updater, metrics: MetricSet) -> None:
         state = self._state = engine.state
-        self._engine, self._spec, self._passes, self._microbatching = engine, spec, passes, microbatching
-        self._parallelism = state.parallelism
-        self._scaler = scaler if state.precision is Precision.AMP_FP16 else None
-        self._policy, self._checks = nonfinite_policy, bool(nonfinite_policy or self._scaler)
-        self._take_closures = [optimizer for optimizer in state.optimizers if _needs_closure(optimizer)]
-        recomputes = bool(self._take_closures) or any(algorithm.recomputes_gradients for algorithm in state.algorithms)
-        self._takes_snapshots = recomputes or microbatching.is_auto or nonfinite_policy is not None
-        self._listeners = engine.listeners(_PASS_EVENTS) if microbatching.is_auto else []
-        self._step_optimizers = engine.timed("optimizer", "optimizer", self._step_optimizers_now)
-        self._is_distributed = dist.get_world_size() > 1
-        shares_buffers = self._is_distributed and not state.parallelism._leaves_buffers
-        self._shared_buffers = _buffers_that_training_reads(state.model) if shares_buffers else []
-        self._before: Snapshot | None = None
+        self._on, self._updater, self.metrics = engine.on, updater, metrics
+        self._plan_updates = resolve(state, "plan_updates", self._one_update)
+        self._run_update = resolve(state, "run_update", self._descend, steps=updater)
         self._whole: Microbatch | None = None
-        self._overflowed = False
-        self.metrics = passes.metrics
+        for claim in claims_on(state, "run_update"):
+            if claim.is_owner and "steps" not in claim.arguments:
+                engine._refuse_bypass(claim.name, [*PASS_EVENTS, Event.AFTER_TRAIN_BATCH])
 
-    def run(self, is_filler: bool) -> None:
-        """Make the batch's update, or its several updates if a method asked for that."""
+    def run(self) -> None:
+        """Plan the batch's updates, and run each."""
         state = self._state
         if self.metrics.metrics:
             self.metrics.reset()
-        if state.updates_per_batch == 1:
-            self._update(is_filler)
+        whole = self._whole = state.microbatch
+        updates = self._plan_updates(whole)
+        if len(updates) == 1:
+            state.losses = self._run(updates[0])
             return
-        whole = Microbatch(state.batch, state.targets, is_filler)
-        size = math.ceil(self._spec.get_num_samples_in_batch(state.batch) / state.updates_per_batch)
         losses = []
-        for state.update_in_batch, (state.batch, state.targets, is_filler) in enumerate(
-            even_out(split(whole, size, self._spec))
-        ):
-            self._update(is_filler)
-            losses.append(state.losses)
-        state.batch, state.targets, state.update_in_batch = whole.batch, whole.targets, 0
-        state.losses = {name: torch.stack([one[name] for one in losses]).mean() for name in losses[0]}
+        for state.update_in_batch, update in enumerate(updates):
+            losses.append(self._run(_with_own_containers(update)))
+        state.microbatch, state.update_in_batch, state.losses = whole, 0, _mean_by_name(losses)
 
-    def _update(self, is_filler: bool) -> None:
-        state, on = self._state, self._engine.on
-        state.update_skipped = self._overflowed = False
-        on.before_train_batch()
-        self._whole = Microbatch(state.batch, state.targets, is_filler)
-        if self._takes_snapshots:
-            self._before = Snapshot(state.model, self._listeners)
-        state.losses = self._gradients(watched=True)
-        state.loss = shaped_like(state.loss, state.losses)
-        on.after_train_batch()
-        if not state.update_skipped:
-            self._step_optimizers()
-        self._whole = None
-        if self._scaler is not None:
-            self._scaler.update(self._overflowed)
-
-    def _gradients(self, watched: bool) -> dict[str, Tensor]:
-        """Leave the true gradient of the whole batch on the parameters, and return its losses."""
-        state, whole = self._state, self._whole
-        assert whole is not None
-        scale = 1.0 if self._scaler is None else self._scaler.scale
-        self._parallelism.begin_update(state)
-        if self._shared_buffers:  # as plain DDP does. Checkpoints and evaluation know only rank 0's
-            copy_from_rank_zero(getattr(module, name) for module, name in self._shared_buffers)
-        if self._microbatching.is_auto:
-            samples = self._spec.get_num_samples_in_batch(whole.batch)
-            attempt = functools.partial(self._accumulate, whole, scale, watched)
-            undo = functools.partial(self._undo, watched)
-            losses = self._microbatching.fit_in_memory(attempt, undo, samples, together=True)
-            state.device_train_microbatch_size = self._microbatching.size or samples
-        else:
-            self._microbatching.size = state.device_train_microbatch_size  # a method may have changed it
-            losses = self._accumulate(whole, scale, watched)
-        state.batch, state.targets = whole.batch, whole.targets
-        if self._is_distributed:
-            self._parallelism.finish_gradients(state)
-            summed = torch.stack(list(losses.values()))
-            dist.all_reduce(summed)
-            losses = dict(zip(losses, summed, strict=True))
-        if self._checks:
-            self._unscale_and_check(losses["total"], scale)
+    def _run(self, update: Update) -> dict[str, Tensor]:
+        state = self._state
+        if update.names is not None:
+            self._check_names(update.names)
+        state.update, state.microbatch, state.update_skipped = update, update.microbatch, False
+        self._on.before_train_batch()
+        if (edited := state.microbatch) is not update.microbatch:
+            update = state.update = replace(update, microbatch=edited)
+        losses = self._run_update(update)
+        state.update = None
         return losses
 
-    def _accumulate(self, whole: Microbatch, scale: float, watched: bool) -> dict[str, Tensor]:
-        self._clear_gradients()
-        if self._takes_snapshots:  # the pass may be repeated, and the user's code may set or pop the batch's fields
-            whole = whole._replace(batch=copy_containers(whole.batch))
-        microbatches = split(whole, self._microbatching.size, self._spec)
-        if self._parallelism.lockstep:
-            microbatches = even_out(microbatches)
-        return self._passes.run(microbatches, self._passes.shares(microbatches), scale, watched)
+    def _descend(self, update: Update) -> dict[str, Tensor]:
+        """The default of the stage ``run_update``."""
+        self._state.update = update
+        self._updater.compute_gradients(update)
+        self._updater.apply_gradients()
+        return self._state.losses
 
-    def _undo(self, watched: bool) -> None:
-        assert self._before is not None
-        self._state.outputs = self._state.loss = None
-        self._before.restore()
-        if watched:
-            self.metrics.reset()
+    def _one_update(self, microbatch: Microbatch) -> Sequence[Update]:
+        """The default of the stage ``plan_updates``. It heeds ``state.updates_per_batch`` unless the batch is cut."""
+        if self._state.updates_per_batch == 1 or microbatch is not self._whole:
+            return (Update(microbatch),)
+        return [Update(piece) for piece in microbatch.cut(self._state.updates_per_batch)]
 
-    def recompute_gradients(self) -> None:
-        """Replace the gradients by those at the present weights, leaving no other trace."""
-        if not self._state.update_skipped:
-            self._recompute()
-
-    def _recompute(self) -> Tensor:
-        state = self._state
-        if self._whole is None or self._before is None:
-            raise RuntimeError("To recompute gradients, set recomputes_gradients = True and use AFTER_TRAIN_BATCH.")
-        after, outputs, loss = Snapshot(state.model, self._listeners), state.outputs, state.loss
-        self._before.restore()
-        total = self._gradients(watched=False)["total"]
-        if not (state.update_skipped and self._policy):
-            after.restore()
-        state.outputs, state.loss = outputs, loss
-        return total
-
-    def _clear_gradients(self) -> None:
-        for optimizer in self._state.optimizers:
-            if type(optimizer).zero_grad is not Optimizer.zero_grad:
-                optimizer.zero_grad()
-                continue
-            for group in optimizer.param_groups:  # the same, without the profiler hooks that cost more than the work
-                for parameter in group["params"]:
-                    parameter.grad = None
-
-    def _step_optimizers_now(self) -> None:
-        for optimizer in self._state.optimizers:
-            if optimizer in self._take_closures:
-                optimizer.step(self._recompute)  # type: ignore[arg-type]  # torch says float, and passes tensors itself
-            else:
-                optimizer.step()
-
-    def _unscale_and_check(self, loss: Tensor, scale: float) -> None:
-        state = self._state
-        groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
-        trained = dict.fromkeys(parameter for group in groups for parameter in group["params"])
-        gradients = [parameter.grad for parameter in trained if parameter.grad is not None]
-        if scale != 1 and gradients:
-            torch._foreach_mul_(gradients, 1 / scale)
-        bad_loss, bad_gradient = dist.vote([not bool(loss.isfinite()), not _all_finite(gradients)])
-        self._overflowed |= bool(bad_gradient)
-        # Under loss scaling a gradient that overflows is routine, and no matter for the policy.
-        is_fault = self._policy is not None and bool(bad_loss or (bad_gradient and self._scaler is None))
-        state.update_skipped = is_fault or bool(bad_gradient)
-        if not is_fault:
-            return
-        assert self._before is not None
-        self._before.restore_buffers()
-        fault = f"The {'loss' if bad_loss else 'gradient'} of batch {int(state.timestamp.batch)} is not finite"
-        if self._policy == "stop":
-            raise NonFiniteError(
-                f"{fault}. The weights are as they were before it. Lower the learning rate, check the data, or pass "
-                "nonfinite_policy='skip'."
+    def _check_names(self, names: Sequence[str]) -> None:
+        known = self._state.named_optimizers
+        if isinstance(names, str) or not names or any(name not in known for name in names):
+            raise ValueError(
+                f"An update's names are keys of Trainer(optimizers={{...}}), here {list(known)}, not {names!r}."
             )
-        warn(f"{fault}, so its update is skipped.")
 
 
-def _buffers_that_training_reads(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Return where the saved buffers are, apart from BatchNorm's statistics, which training only writes."""
-    saved = set(saved_buffers(model).values())
-    modules = [module for module in model.modules() if not isinstance(module, nn.modules.batchnorm._NormBase)]
-    return [(module, name) for module in modules for name, one in module.named_buffers(recurse=False) if one in saved]
+def _with_own_containers(update: Update) -> Update:
+    """Several updates may share a batch, and the user's code may set or pop its fields."""
+    shared = update.microbatch
+    return replace(update, microbatch=shared._holding(copy_containers(shared.batch), shared.targets))
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
-    """Whether an optimizer computes the loss as often as it likes, as L-BFGS does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
-
-
-def _all_finite(gradients: list[Any]) -> bool:
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    local = [g.to_local() if hasattr(g, "to_local") else g for g in dense]  # this rank's part of a sharded one
-    return bool(torch.nn.utils.get_total_norm([g for g in local if g.numel()], math.inf).isfinite())
+def _mean_by_name(losses: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if not losses:
+        raise ValueError("plan_updates returned no update. Every batch makes at least one.")
+    names = dict.fromkeys(name for one in losses for name in one)
+    return {name: torch.stack([one[name] for one in losses if name in one]).mean() for name in names}

@@ -13,13 +13,13 @@ from typing import Any
 import pytest
 import torch
 
-from composer_core.algorithm import Algorithm
-from composer_core.batches import tensors_in
-from composer_core.callback import Callback
-from composer_core.data_spec import DataSpec
-from composer_core.logger import Logger
-from composer_core.reproducibility import seed_all
-from composer_core.state import State
+from composer_core.basics.batches import tensors_in
+from composer_core.basics.data_spec import DataSpec
+from composer_core.basics.reproducibility import seed_all
+from composer_core.engine.algorithm import Algorithm
+from composer_core.engine.callback import Callback
+from composer_core.engine.logger import Logger
+from composer_core.engine.state import State
 from composer_core.testing._ranks import on_ranks
 from composer_core.testing._tasks import TASKS, MetaDevice, Task, as_test, assert_same_weights, weights_of
 from composer_core.trainer import Trainer

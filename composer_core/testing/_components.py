@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_core.batches import count_samples, map_tensors, tensors_in
-from composer_core.device import Device
-from composer_core.logger import LoggerDestination
-from composer_core.model import ComposerModel
-from composer_core.reproducibility import seed_context
+from composer_core.basics.batches import count_samples, map_tensors, tensors_in
+from composer_core.basics.device import Device
+from composer_core.basics.reproducibility import seed_context
+from composer_core.engine.logger import LoggerDestination
+from composer_core.engine.model import ComposerModel
 from composer_core.testing._tasks import TASKS, as_test, assert_same_weights, make_exact, weights_of
 from composer_core.trainer import Trainer
 

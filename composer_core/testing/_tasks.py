@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from composer_core import dist
-from composer_core.batches import get_field, map_tensors
-from composer_core.device import Device
-from composer_core.model import ComposerModel
-from composer_core.reproducibility import seed_context
+from composer_core.basics import dist
+from composer_core.basics.batches import get_field, map_tensors
+from composer_core.basics.device import Device
+from composer_core.basics.reproducibility import seed_context
+from composer_core.engine.model import ComposerModel
 from composer_core.trainer import Trainer
 
 

@@ -1,6 +1,6 @@
-"""The Trainer. ``_loop.py`` is the training loop and ``_step.py`` is one update; start reading there."""
+"""The trainer layer: building a run, the loop and evaluation. Start reading at ``_loop.py``."""
 
-from composer_core.trainer._step import NonFiniteError
+from composer_core.step._updater import NonFiniteError
 from composer_core.trainer.trainer import Trainer
 
 __all__ = ["NonFiniteError", "Trainer"]

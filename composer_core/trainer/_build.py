@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from composer_core import discovery, dist
-from composer_core._messages import warn
+from composer_core.basics import discovery, dist
+from composer_core.basics._messages import warn
+from composer_core.basics.file_helpers import format_name
+from composer_core.basics.hooks import call_hook
+from composer_core.basics.iter_helpers import ensure_tuple
+from composer_core.basics.reproducibility import MAX_SEED, derive_seed, seed_all
 from composer_core.checkpoint import CheckpointSaver, DamagedCheckpointError
 from composer_core.checkpoint._reading import open_checkpoint
 from composer_core.checkpoint._restore import Restoration
-from composer_core.engine import Engine
-from composer_core.file_helpers import format_name
-from composer_core.hooks import call_hook
-from composer_core.iter_helpers import ensure_tuple
-from composer_core.logger import LoggerDestination
-from composer_core.model import ComposerModel
-from composer_core.parallel import DataParallel, DDPSyncStrategy, Parallelism
-from composer_core.reproducibility import MAX_SEED, derive_seed, seed_all
-from composer_core.state import State
-from composer_core.weights import plain_name
+from composer_core.engine._engine import Engine
+from composer_core.engine.logger import LoggerDestination
+from composer_core.engine.model import ComposerModel
+from composer_core.engine.parallel import DataParallel, DDPSyncStrategy, Parallelism
+from composer_core.engine.state import State
+from composer_core.engine.weights import plain_name
 
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -76,7 +76,7 @@ def optimizers_for(model: ComposerModel, given: Any) -> list[Optimizer]:
     return optimizers or ([torch.optim.SGD(model.parameters(), lr=0.1)] if own else [])
 
 
-def choose_seed(seed: int | None, restoration: Restoration | None) -> int:
+def choose_seed(seed: int | None, restoration: Restoration | None, data_rank: int) -> int:
     """Return the run's seed. One that was asked for also seeds the global generators, differently on each rank."""
     if seed is not None and (not isinstance(seed, numbers.Integral) or not 0 <= seed <= MAX_SEED):
         raise ValueError(f"A seed is a whole number between 0 and {MAX_SEED}, not {seed!r}.")
@@ -85,7 +85,7 @@ def choose_seed(seed: int | None, restoration: Restoration | None) -> int:
     if seed is None:  # follow torch.manual_seed, without drawing from its stream
         return dist.from_rank_zero(lambda: derive_seed(torch.get_rng_state().numpy().tobytes()) & MAX_SEED)
     seed = dist.all_gather_object(int(seed))[0]
-    seed_all((seed + dist.get_global_rank()) & MAX_SEED)
+    seed_all((seed + data_rank) & MAX_SEED)
     return seed
 
 

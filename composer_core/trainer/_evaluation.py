@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from composer_core import dist
-from composer_core.batches import copy_containers, map_tensors
-from composer_core.data_spec import DataSpec
-from composer_core.engine import Engine
-from composer_core.evaluator import Evaluator, ensure_evaluator
-from composer_core.event import Event
-from composer_core.interval import Interval, IntervalLike
-from composer_core.loader import BatchLoader
-from composer_core.reproducibility import derive_seed, seed_context
-from composer_core.serializable import Serializable
-from composer_core.state import State
-from composer_core.time import Time, Timestamp
-from composer_core.trainer._feed import Feed, Fetched
-from composer_core.trainer._indexed import open_feed
-from composer_core.trainer._losses import Microbatch
-from composer_core.trainer._metrics import MetricSet
-from composer_core.trainer._microbatching import Microbatching, Snapshot, even_out, split
-from composer_core.weights import eval_mode, evaluation_weights
+from composer_core.basics import dist
+from composer_core.basics.batches import copy_containers, map_tensors
+from composer_core.basics.data_spec import DataSpec
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.basics.serializable import Serializable
+from composer_core.basics.time import Time, Timestamp
+from composer_core.data._feed import Feed, Fetched
+from composer_core.data._opening import open_feed
+from composer_core.data.loader import BatchLoader
+from composer_core.engine._engine import Engine
+from composer_core.engine._microbatch import Microbatch, even_out
+from composer_core.engine.evaluator import Evaluator, ensure_evaluator
+from composer_core.engine.event import Event
+from composer_core.engine.interval import Interval, IntervalLike
+from composer_core.engine.state import State
+from composer_core.engine.weights import eval_mode, evaluation_weights
+from composer_core.step._metrics import MetricSet
+from composer_core.step._microbatching import Microbatching, Snapshot
 
 _LOADERS = (Evaluator, DataSpec, BatchLoader, torch.utils.data.DataLoader)
-_BORROWED = ("batch", "targets", "outputs", "dataloader", "dataloader_label", "dataloader_len")
+_BORROWED = ("batch", "targets", "_microbatch", "outputs", "dataloader", "dataloader_label", "dataloader_len")
 
 
 def as_evaluators(dataloaders: Any) -> list[Evaluator]:
@@ -52,10 +52,10 @@ def _inference(state: State, *place: int) -> Iterator[None]:
     """Lend the model out, with its evaluation weights and a random stream that follows from ``place``."""
     borrowed = {name: getattr(state, name) for name in _BORROWED}
     state.parallelism.share_buffers(state)
-    seed = derive_seed(state.seed, "inference", dist.get_global_rank(), *place)
+    seed = derive_seed(state.seed, "inference", state.parallelism.data_rank, *place)
     try:
         with seed_context(seed), evaluation_weights(state), eval_mode(state.model), torch.no_grad():
-            state.targets = None
+            state.targets = state._microbatch = None
             with state.parallelism.inference(state):
                 yield
     finally:
@@ -114,7 +114,7 @@ class _Evaluation:
         self.label = evaluator.label
         self.interval = Interval(interval if evaluator.eval_interval is None else evaluator.eval_interval)
         subset = subset_num_batches if evaluator.subset_num_batches is None else evaluator.subset_num_batches
-        self._feed = open_feed(self._spec, derive_seed(engine.state.seed, "eval"), subset, training=False)
+        self._feed = open_feed(engine.state, self._spec, derive_seed(engine.state.seed, "eval"), subset, training=False)
         self._microbatching = Microbatching(evaluator.device_eval_microbatch_size)
         self.metrics = MetricSet(engine.state, is_train=False, patterns=evaluator.metric_names)
         self.ran_at: int | None = None
@@ -130,7 +130,7 @@ class _Evaluation:
         on.eval_start()
         for is_filler in _each_batch(self._engine, self._spec, self._feed, "eval_timestamp", on.eval_batch_end):
             on.eval_batch_start()
-            self._score(Microbatch(state.batch, None, is_filler))
+            self._score(Microbatch(state.batch, self._spec, state.model, is_filler=is_filler))
         if not any(dist.vote([int(state.eval_timestamp.batch)])):
             raise ValueError(f"The dataloader of {self.label!r} gave no batch. It is empty, or a used-up generator.")
         results = state.eval_metric_values = state.eval_scores[self.label] = self.metrics.compute(across_ranks=True)
@@ -140,7 +140,7 @@ class _Evaluation:
 
     def _score(self, whole: Microbatch) -> None:
         if self._microbatching.is_auto:  # the metrics see nothing until the whole batch is known to fit
-            samples = self._spec.get_num_samples_in_batch(whole.batch)
+            samples = whole.samples
             scored = self._microbatching.fit_in_memory(lambda: list(self._outputs(whole)), lambda: None, samples, False)
         for batch, outputs in scored if self._microbatching.is_auto else self._outputs(whole):
             self.metrics.update(batch, outputs)
@@ -148,14 +148,14 @@ class _Evaluation:
 
     def _outputs(self, whole: Microbatch) -> Iterator[tuple[Any, Any]]:
         state, on, transform = self._state, self._engine.on, self._spec.microbatch_transforms
-        pieces = split(whole._replace(batch=copy_containers(whole.batch)), self._microbatching.size, self._spec)
-        for batch, _, is_filler in even_out(pieces) if state.parallelism.lockstep else pieces:
-            state.batch = batch if transform is None else transform(batch)
+        pieces = whole._holding(copy_containers(whole.batch), None).split(self._microbatching.size)
+        for piece in even_out(pieces) if state.parallelism.lockstep else pieces:
+            state.batch = piece.batch if transform is None else transform(piece.batch)
             on.eval_before_forward()
             with state.device.precision_context(state.precision):
                 state.outputs = state.model.eval_forward(state.batch)
             on.eval_after_forward()
-            if not is_filler:
+            if not piece.is_filler:
                 yield state.batch, state.outputs
 
 
@@ -228,7 +228,7 @@ def predict(
     augmentation and Monte Carlo dropout work.
     """
     state, on, outputs = engine.state, engine.on, []
-    feed = open_feed(spec, derive_seed(state.seed, "predict", *call), subset, training=False)
+    feed = open_feed(state, spec, derive_seed(state.seed, "predict", *call), subset, training=False)
     to_host = functools.partial(map_tensors, torch.Tensor.cpu)
     with _inference(state, *call):
         show_loader(state, "predict", spec, feed)
@@ -244,5 +244,5 @@ def predict(
             if keep and not is_filler:
                 outputs.append(to_host(state.outputs))
         on.predict_end()
-    ranks = dist.all_gather_object(outputs)
+    ranks = [one for _, one in sorted(dict(dist.all_gather_object((state.parallelism.data_rank, outputs))).items())]
     return [rank[step] for step in range(max(map(len, ranks))) for rank in ranks if step < len(rank)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from composer_core.serializable import Serializable
-from composer_core.state import State
-from composer_core.time import Time, Timestamp, TimeUnit
+from composer_core.basics.serializable import Serializable
+from composer_core.basics.time import Time, Timestamp, TimeUnit
+from composer_core.engine.state import State
 
 
 class Fits(Serializable):

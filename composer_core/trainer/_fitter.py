@@ -7,28 +7,28 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.optim import Optimizer
-
+from composer_core.basics.data_spec import ensure_data_spec
+from composer_core.basics.iter_helpers import ensure_tuple
+from composer_core.basics.reproducibility import derive_seed
+from composer_core.basics.time import Time, TimeLike, TimeUnit, ensure_time
 from composer_core.checkpoint._restore import Restoration
-from composer_core.data_spec import ensure_data_spec
-from composer_core.engine import Engine
-from composer_core.interval import Interval, IntervalLike
-from composer_core.iter_helpers import ensure_tuple
-from composer_core.reproducibility import derive_seed
-from composer_core.time import Time, TimeLike, TimeUnit, ensure_time
+from composer_core.data._feed import Feed
+from composer_core.data._opening import open_feed
+from composer_core.data._training import TrainingData
+from composer_core.engine._engine import Engine
+from composer_core.engine._microbatch import Microbatch, even_out
+from composer_core.engine.interval import Interval, IntervalLike
+from composer_core.step._microbatching import Microbatching
+from composer_core.step._passes import Passes
+from composer_core.step._scaler import LossScaler
+from composer_core.step._step import Step
+from composer_core.step._updater import NONFINITE_POLICIES, Updater
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, show_loader
-from composer_core.trainer._feed import Feed
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
-from composer_core.trainer._indexed import open_feed
 from composer_core.trainer._loop import Loop
-from composer_core.trainer._losses import Microbatch
-from composer_core.trainer._microbatching import Microbatching, even_out, split
-from composer_core.trainer._passes import Passes
-from composer_core.trainer._scaler import LossScaler
 from composer_core.trainer._schedules import Schedules
 from composer_core.trainer._settings import Settings
-from composer_core.trainer._step import NONFINITE_POLICIES, Step
 
 _DEFAULTS_BESIDE: dict[str, dict[str, Any]] = {
     "train_dataloader": {"train_dataloader_label": "train", "train_subset_num_batches": -1},
@@ -71,11 +71,10 @@ class Fitter:
         engine: Engine,
         options: FitOptions,
         forward: Callable[[Any], Any],
-        optimizer_of_loss: Mapping[str, Optimizer],
         seed: int | None,
     ) -> None:
         state = self._state = engine.state
-        self._engine, self._forward, self._optimizer_of_loss = engine, forward, optimizer_of_loss
+        self._engine, self._forward = engine, forward
         self._fits, self._scaler, self._settings = Fits(state), LossScaler(), Settings(state, seed)
         self._first_duration = state.max_duration  # unstretched, until the first call
         self._first_ratio = state.scale_schedule_ratio
@@ -110,7 +109,7 @@ class Fitter:
 
     def _open_data(self, options: FitOptions) -> None:
         state, spec = self._state, ensure_data_spec(options.train_dataloader)
-        feed = open_feed(spec, state.seed, options.train_subset_num_batches, training=True)
+        feed = open_feed(state, spec, state.seed, options.train_subset_num_batches, training=True)
         self._has_new_data = self._feed is not None and self._feed.loader is not spec.dataloader
         if self._feed is not None:
             feed.follow(self._feed)
@@ -128,12 +127,12 @@ class Fitter:
 
     def _sample_batches(self, count: int) -> Iterator[Any]:
         state, spec = self._state, self._spec
-        feed = open_feed(spec, derive_seed(state.seed, "sample"), count, training=True)
+        feed = open_feed(state, spec, derive_seed(state.seed, "sample"), count, training=True)
         if not feed.can_be_read_twice:
             return
         for fetched in feed.batches(int(state.timestamp.epoch)):  # the present epoch, so set_epoch changes nothing
             batch = spec._transformed(fetched.batch)
-            pieces = split(Microbatch(state.device.batch_to_device(batch), None), self._microbatching.size, spec)
+            pieces = Microbatch(state.device.batch_to_device(batch), spec, state.model).split(self._microbatching.size)
             for piece in even_out(pieces) if state.parallelism.lockstep else pieces:
                 yield piece.batch if spec.microbatch_transforms is None else spec.microbatch_transforms(piece.batch)
 
@@ -197,12 +196,13 @@ class Fitter:
         self._schedules.begin_fit()
         self.evaluations.begin_fit()
         progress.attach("evaluations", self.evaluations)
-        state.parallelism.attach(state, self._microbatching.is_auto, bool(self._optimizer_of_loss))
+        state.parallelism.attach(state, self._microbatching.is_auto, bool(state.named_optimizers))
         engine.plan()
-        passes = Passes(engine, self._spec, self._forward, self._optimizer_of_loss)
-        step = Step(engine, self._spec, passes, self._microbatching, self._scaler, options.nonfinite_policy)
-        state.train_metrics, state.recompute_gradients = passes.metrics.metrics, step.recompute_gradients
-        return Loop(engine, self._spec, feed, step, self._schedules, self.evaluations, self._fits, self.fixed)
+        passes = Passes(engine, self._spec, self._forward)
+        updater = Updater(engine, passes, self._microbatching, self._scaler, options.nonfinite_policy)
+        state.train_metrics, state.recompute_gradients = passes.metrics.metrics, updater.recompute_gradients
+        data, step = TrainingData(engine, self._spec, feed), Step(engine, updater, passes.metrics)
+        return Loop(engine, data, step, self._schedules, self.evaluations, self._fits, self.fixed)
 
     def _check_length(self, feed: Feed) -> None:
         state, target = self._state, self._state.max_duration

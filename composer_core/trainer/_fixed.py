@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from composer_core.iter_helpers import ensure_tuple
-from composer_core.state import State
+from composer_core.basics.iter_helpers import ensure_tuple
+from composer_core.engine.state import State
 
 _CURES = {
     "model": "Change its layers in place with module_surgery, or build a new Trainer.",

@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from time import perf_counter
-from typing import Any
 
-from composer_core import dist
-from composer_core._messages import warn
+from composer_core.basics import dist
+from composer_core.basics._messages import warn
+from composer_core.basics.reproducibility import load_rng_state
+from composer_core.basics.time import TimeUnit
 from composer_core.checkpoint import CheckpointSaver
-from composer_core.data_spec import DataSpec
-from composer_core.engine import Engine
-from composer_core.event import Event
-from composer_core.reproducibility import load_rng_state
-from composer_core.time import TimeUnit
+from composer_core.data._feed import Fetched
+from composer_core.data._training import TrainingData
+from composer_core.engine._engine import Engine
+from composer_core.engine.event import Event
+from composer_core.engine.stages import Microbatch
+from composer_core.step._step import Step
 from composer_core.trainer._evaluation import Evaluations
-from composer_core.trainer._feed import Feed, Fetched
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
 from composer_core.trainer._schedules import Schedules
 from composer_core.trainer._signals import Interruption
-from composer_core.trainer._step import Step
 
 _BATCH_END, _EPOCH_END = Event.BATCH_END, Event.EPOCH_END
 
@@ -32,8 +32,7 @@ class Loop:
     def __init__(
         self,
         engine: Engine,
-        spec: DataSpec,
-        feed: Feed,
+        data: TrainingData,
         step: Step,
         schedules: Schedules,
         evaluations: Evaluations,
@@ -41,12 +40,13 @@ class Loop:
         fixed: Fixed,
     ) -> None:
         self._state, self._on, self._logger = engine.state, engine.on, engine.logger
-        self._spec, self._feed, self._step = spec, feed, step
+        self._data, self._step = data, step
         self._schedules, self._evaluations, self._fits, self._fixed = schedules, evaluations, fits, fixed
         self._next = engine.timed(f"dataloader/{engine.state.dataloader_label}", "dataloader", next)
         self._savers = [callback for callback in engine.state.callbacks if isinstance(callback, CheckpointSaver)]
         self._interruption = Interruption()
-        self._ranks, self._length = dist.get_world_size(), feed.length
+        self._ranks, self._length = dist.get_world_size(), data.feed.length
+        self._copies = self._ranks // engine.state.parallelism.data_world_size  # the ranks that get each batch
         self._batch_in_epoch = int(engine.state.timestamp.batch_in_epoch)
         self._counts_tokens = getattr(engine.state.max_duration, "unit", None) is TimeUnit.TOKEN
         self._batch_began = 0.0
@@ -75,17 +75,18 @@ class Loop:
         """Train on the rest of an epoch, and return whether its data ran out."""
         state, on = self._state, self._on
         self._fixed.check()
-        batches = self._feed.batches(int(state.timestamp.epoch), skip=self._batch_in_epoch)
+        batches = self._data.feed.batches(int(state.timestamp.epoch), skip=self._batch_in_epoch)
         while not self._should_stop():
-            if (fetched := self._fetch(batches)) is None:
+            if (batch := self._fetch(batches)) is None:
                 return True
-            samples, tokens = (0, 0) if fetched.is_filler else self._count(fetched.batch)
-            state.batch, state.targets = state.device.batch_to_device(fetched.batch), None
+            samples, tokens = (0, 0) if batch.is_filler else self._count(batch)
+            state.microbatch = batch
+            state.batch = state.device.batch_to_device(batch.batch)
             self._schedules.before_batch()
             on.after_dataloader()
             on.batch_start()
-            self._step.run(fetched.is_filler)
-            self._log_batch(fetched.is_filler)
+            self._step.run()
+            self._log_batch(batch.is_filler)
             self._count_batch(samples, tokens)
             on.batch_end()
             self._schedules.after_batch()
@@ -106,7 +107,7 @@ class Loop:
                 raise
 
     def _take_up_position(self) -> None:
-        self._feed.choose_samples = self._state.choose_samples
+        self._data.begin()
         if (saved := self._state._progress.waiting.pop("rng", None)) is not None:
             load_rng_state(saved)
 
@@ -118,7 +119,7 @@ class Loop:
     def _epoch_is_spent(self) -> bool:
         return 0 < self._batch_in_epoch == self._length
 
-    def _fetch(self, batches: Iterator[Fetched]) -> Fetched | None:
+    def _fetch(self, batches: Iterator[Fetched]) -> Microbatch | None:
         """Return the next batch, or ``None`` if any rank is out of data."""
         self._batch_began = perf_counter()
         if expected := self._batch_in_epoch != self._length:
@@ -130,11 +131,10 @@ class Loop:
             return None
         if not expected:
             self._on.before_dataloader()
-        self._state.sample_indices, spec = fetched.indices, self._spec
-        return fetched if spec.batch_transforms is None else fetched._replace(batch=spec._transformed(fetched.batch))
+        return self._data.shape(fetched)
 
-    def _count(self, batch: Any) -> tuple[int, int]:
-        samples, tokens = self._spec.count(batch)
+    def _count(self, batch: Microbatch) -> tuple[int, int]:
+        samples, tokens = int(batch.samples), batch.tokens
         if self._counts_tokens and not tokens and self._batch_in_epoch == 0:
             raise ValueError(
                 "max_duration is in tokens, and the batch has no input_ids to count. Pass "
@@ -161,7 +161,8 @@ class Loop:
         state, seconds = self._state, perf_counter() - self._batch_began
         if self._ranks > 1:
             all_samples, all_tokens, all_seconds = dist.vote([samples, tokens, seconds])
-            samples, tokens, seconds = int(all_samples), int(all_tokens), all_seconds / self._ranks
+            samples, tokens = int(all_samples) // self._copies, int(all_tokens) // self._copies
+            seconds = all_seconds / self._ranks
         state.previous_timestamp = state.timestamp
         state.timestamp = state.timestamp.to_next_batch(samples, tokens, seconds)
         self._batch_in_epoch += 1

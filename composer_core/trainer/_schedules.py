@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from composer_core.checkpoint._plain import describe
-from composer_core.schedule import bind_schedule
-from composer_core.serializable import Serializable
-from composer_core.state import State
+from composer_core.basics._plain import describe
+from composer_core.basics.serializable import Serializable
+from composer_core.engine.schedule import bind_schedule
+from composer_core.engine.state import State
 
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")  # what torch's schedulers write
 

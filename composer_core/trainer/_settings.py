@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.checkpoint._optimizers import group_settings
-from composer_core.checkpoint._plain import describe
-from composer_core.iter_helpers import by_class_name
-from composer_core.serializable import Serializable
-from composer_core.state import State
+from composer_core.basics import dist
+from composer_core.basics._messages import warn
+from composer_core.basics._plain import describe
+from composer_core.basics.iter_helpers import by_class_name
+from composer_core.basics.serializable import Serializable
+from composer_core.engine._optimizers import group_settings
+from composer_core.engine.state import State
 
 _INEXACT = (
     " With another number of ranks the samples keep their order, but dropout, random augmentation, BatchNorm "

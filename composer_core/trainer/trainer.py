@@ -11,25 +11,25 @@ from typing import Any, TextIO
 import torch
 from torch.optim import Optimizer
 
-from composer_core import dist
-from composer_core._messages import warn
-from composer_core.algorithm import Algorithm
+from composer_core.basics import dist
+from composer_core.basics._messages import warn
+from composer_core.basics._plain import KeyFilter, describe
+from composer_core.basics.data_spec import ensure_data_spec
+from composer_core.basics.device import Device, get_device
+from composer_core.basics.iter_helpers import ensure_tuple
+from composer_core.basics.precision import Precision
+from composer_core.basics.reproducibility import deterministic
+from composer_core.basics.time import TimeLike
 from composer_core.checkpoint import CheckpointSaver
-from composer_core.checkpoint._plain import KeyFilter, describe
 from composer_core.checkpoint._saver import save_as
-from composer_core.data_spec import ensure_data_spec
-from composer_core.device import Device, get_device
-from composer_core.engine import Engine
-from composer_core.export import export_state
-from composer_core.interval import IntervalLike
-from composer_core.iter_helpers import ensure_tuple
-from composer_core.logger import Logger, LoggerDestination
-from composer_core.model import ComposerModel
-from composer_core.parallel import DDPSyncStrategy
-from composer_core.precision import Precision
-from composer_core.reproducibility import deterministic
-from composer_core.state import State
-from composer_core.time import TimeLike
+from composer_core.checkpoint.export import export_state
+from composer_core.engine._engine import Engine
+from composer_core.engine.algorithm import Algorithm
+from composer_core.engine.interval import IntervalLike
+from composer_core.engine.logger import Logger, LoggerDestination
+from composer_core.engine.model import ComposerModel
+from composer_core.engine.parallel import DDPSyncStrategy
+from composer_core.engine.state import State
 from composer_core.trainer import _build
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, predict
 from composer_core.trainer._fitter import FitOptions, Fitter
@@ -164,7 +164,7 @@ class Trainer:
 
         state = self.state = State(
             model,
-            _build.choose_seed(seed, restoration),
+            _build.choose_seed(seed, restoration, parallelism.data_rank),
             run_name or (restoration and restoration.run_name) or _build.new_run_name(),
             device,
             max_duration=max_duration,
@@ -174,6 +174,7 @@ class Trainer:
             callbacks=callbacks,
         )
         state.scale_schedule_ratio, state.parallelism = scale_schedule_ratio, parallelism
+        state.named_optimizers = dict(optimizers) if isinstance(optimizers, dict) else {}
         if profiler is not None:
             profiler.bind_to_state(state)
         state.callbacks = _build.in_running_order(state.callbacks)
@@ -188,8 +189,7 @@ class Trainer:
         self.engine.on.init()
         _build.place_model(state, parallelism)
         self._forward = state.model if compile_config is None else torch.compile(state.model, **compile_config)
-        optimizer_of_loss = optimizers if isinstance(optimizers, dict) else {}
-        self._fitter = Fitter(self.engine, options, self._forward, optimizer_of_loss, seed)
+        self._fitter = Fitter(self.engine, options, self._forward, seed)
         self.engine.on.before_load()
         if restoration is not None:
             restoration.apply(state)

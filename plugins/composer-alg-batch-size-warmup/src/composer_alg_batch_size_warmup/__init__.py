@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from composer_core.algorithm import Algorithm, Range
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.logger import Logger
+from composer_core.stages import Microbatch, Update
 from composer_core.state import State
 from composer_core.time import TimeLike, TimeUnit, ensure_time
 
@@ -31,8 +35,20 @@ class BatchSizeWarmup(Algorithm):
         if not 0 < initial_scale <= 1:
             raise ValueError(f"initial_scale is a share of the batch, in (0, 1], not {initial_scale!r}.")
 
+    @hookimpl
+    def plan_updates(
+        self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Sequence[Update]]
+    ) -> Sequence[Update]:
+        """Cut the batch, and let each piece make the updates that a whole batch would."""
+        parts = self._parts(state)
+        pieces = [microbatch] if parts == 1 else microbatch.cut(parts)
+        return [update for piece in pieces for update in proceed(piece)]
+
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        """Set the number of updates for this batch."""
+        """Tell callbacks into how many updates this batch is cut."""
+        state.updates_per_batch = self._parts(state)
+
+    def _parts(self, state: State) -> int:
         amount, unit = state.resolve(self.duration)
         done = min(state.elapsed(unit) / amount, 1.0) if amount else 1.0
-        state.updates_per_batch = round(1 / (self.initial_scale + (1 - self.initial_scale) * done))
+        return round(1 / (self.initial_scale + (1 - self.initial_scale) * done))

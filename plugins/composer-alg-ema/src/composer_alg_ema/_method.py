@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,11 +12,12 @@ from torch import Tensor, nn
 from composer_alg_ema._average import check_smoothing, update_average
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.interval import Interval
 from composer_core.logger import Logger
 from composer_core.state import State
 from composer_core.time import Time, TimeLike, TimeUnit
-from composer_core.weights import named_tensors
+from composer_core.weights import lent, named_tensors
 
 _NAME = "EMA"
 _DEFAULT_HALF_LIFE = "1000ba"
@@ -71,6 +74,13 @@ class EMA(Algorithm):
         elif self._interval.due(state, event):
             is_skipped = event is Event.BATCH_END and state.update_skipped
             self._update(state, None if is_skipped else 1 - self._kept(state))
+
+    @hookimpl
+    def lend_weights(
+        self, state: State, proceed: Callable[[], AbstractContextManager[Any]]
+    ) -> AbstractContextManager[Any]:
+        """Lend the average once it has started, unless ``state.eval_weights`` was set to something else."""
+        return lent(state.model, state.weight_sets[_NAME]) if state.eval_weights == _NAME else proceed()
 
     def _begin_fit(self, state: State) -> None:
         self.get_training_model(state.model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from composer_core import dist
 from composer_core.algorithm import Algorithm, Range
 from composer_core.batches import Key, tensors_in
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.logger import Logger
+from composer_core.stages import BatchPlan
 from composer_core.state import State
 from composer_core.targets import logits_of
 
@@ -82,11 +84,13 @@ class ImportanceSampling(Algorithm):
         return bool(labels) and labels[0].ndim == 1 and not labels[0].is_floating_point()
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        """Take over the order, weigh each batch, or note a microbatch's errors."""
+        """Set up the tables, weigh each batch, or note a microbatch's errors."""
         if event is Event.FIT_START:
             self._begin(state)
         elif event is Event.BATCH_START:
-            indices = state.device.tensor_to_device(torch.tensor(state.sample_indices))
+            if (rows := state.microbatch.sample_indices) is None:
+                raise ValueError(f"ImportanceSampling lost track of the samples: {_ONE_SAMPLE_PER_ROW}.")
+            indices = state.device.tensor_to_device(torch.tensor(rows))
             weights = self._tables["weights"][indices] if state.timestamp.epoch > 0 else None
             state.targets = replace(state.get_targets(self.target_key), sample_indices=indices, sample_weights=weights)
         else:
@@ -106,7 +110,6 @@ class ImportanceSampling(Algorithm):
             self._round = []
         for name in ("fresh", "weights"):
             self._tables[name] = state.device.tensor_to_device(self._tables[name])
-        state.choose_samples = functools.partial(self._choose, state)
 
     @torch.no_grad()
     def _note_errors(self, state: State) -> None:
@@ -119,13 +122,16 @@ class ImportanceSampling(Algorithm):
         errors = ((logits.softmax(dim=1, dtype=soft.dtype) - soft / mass) * (mass > 0)).nan_to_num(0).norm(dim=1)
         self._tables["fresh"][targets.sample_indices] = errors.float()
 
-    def _choose(self, state: State, offset: int, batch_size: int) -> list[int] | None:
-        epoch = int(state.timestamp.epoch)
-        if epoch == 0:
-            return None
-        if self._round_start[0] != epoch or not 0 <= offset - self._round_start[1] < len(self._round):
-            self._round, self._round_start = self._draw_round(state, batch_size), (epoch, offset)
-        return self._round[offset - self._round_start[1] :]
+    @hookimpl
+    def plan_batches(
+        self, state: State, plan: BatchPlan, proceed: Callable[[BatchPlan], Iterable[Sequence[int]]]
+    ) -> Iterable[Sequence[int]]:
+        """Return the next round, or in the first epoch the loader's own order."""
+        if plan.epoch == 0:
+            return proceed(plan)
+        if self._round_start[0] != plan.epoch or not 0 <= plan.start - self._round_start[1] < len(self._round):
+            self._round, self._round_start = self._draw_round(state, plan.batch_size), (plan.epoch, plan.start)
+        return plan.batches_of(self._round[plan.start - self._round_start[1] :])
 
     def _draw_round(self, state: State, batch_size: int) -> list[int]:
         tables = self._tables

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from composer_core.algorithm import Algorithm, Phase, Range
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.logger import Logger
+from composer_core.stages import Update, UpdateSteps
 from composer_core.state import State
 from composer_core.weights import preserved
 
@@ -27,7 +31,7 @@ class SAM(Algorithm):
 
     events = (Event.AFTER_TRAIN_BATCH,)
     phase = Phase.GRADIENT
-    recomputes_gradients = True
+    recomputes_gradients = False  # run_update pays for that only on the updates that are due
     search_space = {"rho": Range(0.01, 0.2, log=True), "interval": [1, 5, 10]}
 
     def __init__(self, rho: float = 0.05, epsilon: float = 1e-12, interval: int = 1) -> None:
@@ -37,11 +41,25 @@ class SAM(Algorithm):
         if not isinstance(interval, int) or interval < 1:
             raise ValueError(f"SAM's interval is a whole number of batches, at least 1, not {interval!r}.")
         self.rho, self.epsilon, self.interval = rho, epsilon, interval
+        self._steps: UpdateSteps | None = None
+
+    @hookimpl
+    def run_update(
+        self, state: State, update: Update, steps: UpdateSteps, proceed: Callable[[Update], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """Make a due update repeatable. The second pass waits for :meth:`apply`, so that clipping comes after it."""
+        self._steps = steps
+        try:
+            return proceed(replace(update, repeatable=True) if self._is_due(state) else update)
+        finally:
+            self._steps = None
+
+    def _is_due(self, state: State) -> bool:
+        return (int(state.timestamp.batch) + 1) % self.interval == 0
 
     def match(self, event: Event, state: State) -> bool:
         """Whether this update is one of SAM's."""
-        is_due = (int(state.timestamp.batch) + 1) % self.interval == 0
-        return event is Event.AFTER_TRAIN_BATCH and is_due and not state.update_skipped
+        return event is Event.AFTER_TRAIN_BATCH and self._is_due(state) and not state.update_skipped
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Climb, take the gradient there, and come back."""
@@ -52,7 +70,7 @@ class SAM(Algorithm):
         with preserved(gradients):  # subtracting the climb again would leave rounding errors
             self._climb(gradients)
             gradients.clear()  # so that the first gradients are freed before the second pass
-            state.recompute_gradients()
+            (self._steps or state).recompute_gradients()
 
     @torch.no_grad()
     def _climb(self, gradients: dict[Tensor, Tensor]) -> None:

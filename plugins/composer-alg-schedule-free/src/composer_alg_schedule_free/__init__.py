@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from composer_core.algorithm import Range
+from composer_core.hookspecs import hookimpl
+from composer_core.state import State
+from composer_core.weights import fresh_batch_norm, preserved
 
 __all__ = ["ScheduleFreeAdamW"]
 
@@ -83,6 +87,21 @@ class ScheduleFreeAdamW(Optimizer):
     def train(self) -> None:
         """Put the training weights ``y`` back into the model."""
         self._switch(train_mode=True)
+
+    @hookimpl
+    @contextlib.contextmanager
+    def lend_weights(
+        self, state: State, proceed: Callable[[], contextlib.AbstractContextManager[Any]]
+    ) -> Iterator[None]:
+        """Lend ``x``, with BatchNorm statistics of its own unless a weight set is lent on top of it."""
+        batches = self.batch_norm_batches if state.eval_weights is None else 0
+        with preserved(parameter for group in self.param_groups for parameter in group["params"]):
+            self.eval()
+            try:
+                with proceed(), fresh_batch_norm(state, batches):
+                    yield
+            finally:
+                self.train()
 
     @torch.no_grad()
     def averaged_parameters(self) -> dict[torch.Tensor, torch.Tensor]:

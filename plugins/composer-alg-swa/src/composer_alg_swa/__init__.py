@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from composer_alg_ema import update_average
 from composer_core import weights
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.interval import Interval
 from composer_core.logger import Logger
 from composer_core.state import State
@@ -98,6 +101,13 @@ class SWA(Algorithm):
                 self._sample(state)
             if ends:
                 self._adopt(state)
+
+    @hookimpl
+    def lend_weights(
+        self, state: State, proceed: Callable[[], AbstractContextManager[Any]]
+    ) -> AbstractContextManager[Any]:
+        """Lend the average until it is adopted, unless ``state.eval_weights`` was set to something else."""
+        return weights.lent(state.model, state.weight_sets[_NAME]) if state.eval_weights == _NAME else proceed()
 
     def _begin_fit(self, state: State) -> None:
         self._interval.check(state)

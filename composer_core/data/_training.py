@@ -1,0 +1,71 @@
+"""The training batches of one fit: a feed, under the stages ``plan_batches`` and ``shape_batch``."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from composer_core.basics.data_spec import DataSpec
+from composer_core.data._feed import Feed, Fetched
+from composer_core.data._indexed import IndexedFeed
+from composer_core.engine._claims import claims_on, resolve
+from composer_core.engine._engine import Engine
+from composer_core.engine.stages import BatchPlan, Microbatch
+from composer_core.engine.state import State
+
+
+class TrainingData:
+    """Hands the stages to a feed, and turns what it fetches into microbatches."""
+
+    _fetched: Fetched
+
+    def __init__(self, engine: Engine, spec: DataSpec, feed: Feed) -> None:
+        state = self._state = engine.state
+        self._spec, self.feed = spec, feed
+        self._is_shaped = bool(claims_on(state, "shape_batch"))
+        self._is_deferred = self._is_shaped and isinstance(feed, IndexedFeed)
+        load = engine.timed(f"dataloader/{state.dataloader_label}", "dataloader", self._load)
+        self._shape_batch = resolve(state, "shape_batch", load if self._is_deferred else self._load)
+
+    def begin(self) -> None:
+        """Take up the stages, once ``FIT_START`` has let methods set ``state.choose_samples``."""
+        state, feed = self._state, self.feed
+        claims = claims_on(state, "plan_batches")
+        if claims and feed.dataset_size is None:
+            raise ValueError(
+                f"{claims[0].name} chooses samples by index. Use a BatchLoader, or a DataLoader over a map-style "
+                "dataset with no sampler of its own."
+            )
+        if isinstance(feed, IndexedFeed):
+            chooses = state.choose_samples is not None and feed.dataset_size is not None
+            default = functools.partial(_chosen_batches, state, feed) if chooses else feed.own_batches
+            feed.plan_batches = resolve(state, "plan_batches", default) if claims or chooses else None
+            feed.replans_on_resume, feed.defers_loading = chooses, self._is_deferred
+
+    def shape(self, fetched: Fetched) -> Microbatch:
+        """Return the batch as the clock counts it and the model receives it."""
+        state, spec = self._state, self._spec
+        state.sample_indices = fetched.indices
+        indices = fetched.indices if self.feed.gives_sample_indices else None
+        if not self._is_shaped:
+            return Microbatch(spec._transformed(fetched.batch), spec, state.model, None, indices, fetched.is_filler)
+        self._fetched = fetched
+        shaped = self._shape_batch(Microbatch(None, spec, state.model, None, indices, fetched.is_filler))
+        if not isinstance(shaped, Microbatch) or shaped.batch is None:
+            raise TypeError("shape_batch must return proceed(microbatch), or microbatch.reshaped(batch).")
+        return shaped
+
+    def _load(self, microbatch: Microbatch) -> Microbatch:
+        """The default of the stage ``shape_batch``."""
+        batch = self._fetched.batch() if self._is_deferred else self._fetched.batch
+        return microbatch._holding(self._spec._transformed(batch), None)
+
+
+def _chosen_batches(state: State, feed: IndexedFeed, plan: BatchPlan) -> Iterable[Sequence[int]]:
+    """The default of the stage ``plan_batches`` while ``state.choose_samples`` is set."""
+    chosen = state.choose_samples and state.choose_samples(plan.start, plan.batch_size)
+    if chosen is None:
+        return feed.own_batches(plan)
+    if not len(chosen):
+        raise ValueError("choose_samples returned no samples. Return None to follow the loader's own order.")
+    return plan.batches_of(chosen)
