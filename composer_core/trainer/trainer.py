@@ -33,6 +33,7 @@ from composer_core.engine.state import State
 from composer_core.trainer import _build
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, predict
 from composer_core.trainer._fitter import FitOptions, Fitter
+from composer_core.trainer._modes import switch_to_training
 
 
 class Trainer:
@@ -140,7 +141,7 @@ class Trainer:
         options = FitOptions(**{name: arguments[name] for name in FitOptions.__dataclass_fields__})
         model, device = _build.checked_model(model), get_device(device)
         if train_dataloader is not None:
-            _build.switch_to_training(model)
+            switch_to_training(model)
         dist.initialize_dist(device, dist_timeout)
         parallelism = _build.choose_parallelism(parallelism_config, ddp_sync_strategy)
 
@@ -239,7 +240,7 @@ class Trainer:
         given = {name: value for name, value in locals().items() if name in FitOptions.__dataclass_fields__}
         self._warn_of_default_optimizer()
         with self._session():
-            _build.switch_to_training(self.state.model)
+            switch_to_training(self.state.model)
             self._fitter.fit(duration, reset_time, scale_schedule_ratio, precision, **given)
 
     def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
