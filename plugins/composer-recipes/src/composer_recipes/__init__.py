@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from composer_recipes._reading import bundled_recipes, load_recipe, parse_setting
-from composer_recipes._recipe import Recipe, RecipeError
+from composer_recipes._recipe import Recipe
+from composer_recipes._tables import RecipeError
 
 __all__ = [
     "Recipe",

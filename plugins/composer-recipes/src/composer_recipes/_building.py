@@ -10,7 +10,8 @@ from composer_core.trainer import Trainer
 from composer_recipes._components import Component, find_component
 from composer_recipes._factories import OwnModules
 from composer_recipes._names import is_factory, match
-from composer_recipes._recipe import KINDS, Recipe
+from composer_recipes._recipe import Recipe
+from composer_recipes._tables import KINDS
 
 _DEFAULT_SEED = 0
 _SPLITS = ("train", "test")

@@ -11,7 +11,7 @@ import torch
 from composer_core import discovery
 from composer_recipes._factories import import_factory
 from composer_recipes._names import advice, is_factory, match, nearest
-from composer_recipes._recipe import KINDS, Recipe
+from composer_recipes._tables import KINDS, _Tables
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _PLAIN_TYPES = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text in quotes"}
@@ -25,7 +25,7 @@ _FROM_TORCH = {
 class Component:
     """A callable that a recipe names. Its errors name the recipe and the table."""
 
-    recipe: Recipe
+    recipe: _Tables
     section: str
     name: str
     make: Callable[..., Any]
@@ -85,7 +85,7 @@ class Component:
         raise self.error(f"needs {expected} for {parameter.name!r}, and got {value!r}.")
 
 
-def find_component(recipe: Recipe, section: str, name: str) -> Component:
+def find_component(recipe: _Tables, section: str, name: str) -> Component:
     """Look a name up: a ``module:function``, a plugin's name, or one of torch's optimizers and schedulers."""
     try:
         spelling, make = (name, import_factory(name, recipe)) if is_factory(name) else _registered(section, name)

@@ -18,7 +18,7 @@ from composer_core.callback import Callback
 from composer_core.import_helpers import import_object
 from composer_core.logger import Logger
 from composer_core.state import State
-from composer_recipes._recipe import Recipe
+from composer_recipes._tables import _Tables
 
 
 @dataclass
@@ -64,7 +64,7 @@ _scopes: dict[tuple[str, ...], _Scope] = {}  # the last is in use
 class OwnModules(Callback):
     """Brings a recipe's modules back when its Trainer is used, because another may have been built since."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: _Tables) -> None:
         self._folders = _folders(recipe)
 
     def fit_start(self, state: State, logger: Logger) -> None:
@@ -73,7 +73,7 @@ class OwnModules(Callback):
     eval_standalone_start = predict_start = fit_start
 
 
-def import_factory(name: str, recipe: Recipe) -> Any:
+def import_factory(name: str, recipe: _Tables) -> Any:
     """Import ``module:function``, or raise ``ImportError`` if one of the caller's modules stands in the way."""
     scope = _use(_folders(recipe))
     _refuse_if_taken(_top(name.partition(":")[0]), scope)
@@ -97,7 +97,7 @@ def _adopt(modules: list[str], before: set[str], scope: _Scope) -> None:
     scope.imported |= set(map(_top, modules)) - before
 
 
-def _folders(recipe: Recipe) -> tuple[str, ...]:
+def _folders(recipe: _Tables) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(folder.resolve()) for folder in (recipe.factory_folder, Path.cwd()) if folder))
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import tomli
 
 from composer_recipes._names import match, nearest
-from composer_recipes._recipe import FORMAT_VERSION, Recipe, RecipeError
+from composer_recipes._recipe import FORMAT_VERSION, Recipe
+from composer_recipes._tables import RecipeError
 
 _BUNDLE = Path(__file__).with_name("bundled")
 

@@ -1,39 +1,25 @@
-"""A recipe as plain data: its shape, overriding its keys, and writing it out. Importing this loads no torch."""
+"""A recipe as plain data: reading and overriding its keys, and writing it out. Importing this loads no torch."""
 
 import copy
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from composer_recipes._names import advice, fold, is_factory, match
+from composer_recipes._names import fold, is_factory, match
+from composer_recipes._tables import KINDS, _Tables
 
 FORMAT_VERSION = 1
 
-# Each section of components, and the kind of plugin that its names are looked up in.
-KINDS = {
-    "model": "models",
-    "data": "datasets",
-    "optimizer": "optim",
-    "scheduler": "optim",
-    "algorithms": "algorithms",
-    "callbacks": "callbacks",
-    "loggers": "loggers",
-}
-SECTIONS = ("trainer", *KINDS)
 _USUALLY_ONE = ("model", "data", "optimizer", "scheduler")
 _KEY_PART = re.compile(r""""([^"]*)"|'([^']*)'|([^.]+)""")
 
 
-class RecipeError(ValueError):
-    """A recipe cannot be read or built. The message names the file and the key."""
-
-
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(_Tables):
     """The description of one run.
 
     Attributes:
@@ -42,19 +28,6 @@ class Recipe:
         source: the file or bundled name, for messages and the default output folder.
         factory_folder: where ``module:function`` factories are looked for, before the working folder.
     """
-
-    tables: dict[str, dict[str, Any]]
-    source: str = field(default="recipe", compare=False)
-    factory_folder: Path | None = field(default=None, compare=False)
-
-    def __post_init__(self) -> None:
-        tables: dict[str, dict[str, Any]] = {}
-        for name, table in copy.deepcopy(self.tables).items():
-            section = self._section(name)
-            if section in tables:
-                raise self.error(f"the section [{section}] is given twice, once as [{name}].")
-            tables[section] = self._checked(section, table)
-        object.__setattr__(self, "tables", {section: tables.get(section, {}) for section in SECTIONS})
 
     @property
     def name(self) -> str:
@@ -90,30 +63,6 @@ class Recipe:
         if self.factory_folder and any(is_factory(name) for section in KINDS for name in self.tables[section]):
             document["factory_folder"] = str(self.factory_folder)
         return tomli_w.dumps(document | {section: table for section, table in self.tables.items() if table})
-
-    def error(self, message: str) -> RecipeError:
-        """Make an error that names this recipe."""
-        return RecipeError(f"{self.source}: {message}")
-
-    def _section(self, name: str) -> str:
-        spellings = {section.removesuffix("s") + ending: section for section in SECTIONS for ending in ("", "s")}
-        if fold(name) not in spellings:
-            raise self.error(f"{name!r} is not a section. {advice(name, SECTIONS)}")
-        return spellings[fold(name)]
-
-    def _checked(self, section: str, table: Any) -> dict[str, Any]:
-        if not isinstance(table, dict):
-            heading = "trainer" if section == "trainer" else f"{section}.NAME"
-            raise self.error(f"{section} must be a table. Write the line [{heading}], then its keys.")
-        if section == "trainer":
-            return table
-        seen: dict[str, str] = {}
-        for name, arguments in table.items():
-            if not isinstance(arguments, dict | bool):
-                raise self.error(f"{name!r} is directly under [{section}]. Arguments go under [{section}.NAME].")
-            if seen.setdefault(fold(name), name) != name:
-                raise self.error(f"[{section}.{seen[fold(name)]}] and [{section}.{name}] are the same component.")
-        return {name: {} if value is True else value for name, value in table.items() if value is not False}
 
     def _path(self, key: str, tables: dict[str, dict[str, Any]], *, to_table: bool) -> list[str]:
         first, *rest = ["".join(groups).strip() for groups in _KEY_PART.findall(key)] or [key]

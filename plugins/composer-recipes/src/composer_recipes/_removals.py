@@ -6,12 +6,12 @@ from typing import Any
 from composer_core.trainer import Trainer
 from composer_recipes._components import Component, find_component
 from composer_recipes._names import advice, match, nearest
-from composer_recipes._recipe import Recipe, RecipeError
+from composer_recipes._tables import RecipeError, _Tables
 
 _DATA_KEYS = ("train", "test", "eval_split")
 
 
-def check_removal(recipe: Recipe, key: str, path: list[str]) -> None:
+def check_removal(recipe: _Tables, key: str, path: list[str]) -> None:
     """Refuse ``key``, which is ``path`` in full, unless it is known to be one that the recipe could have had."""
     section, *rest = path
     table = recipe.tables[section]
@@ -30,7 +30,7 @@ def check_removal(recipe: Recipe, key: str, path: list[str]) -> None:
     _check_inner_keys(recipe, key, table, rest)
 
 
-def _component(recipe: Recipe, key: str, section: str, name: str) -> Component:
+def _component(recipe: _Tables, key: str, section: str, name: str) -> Component:
     present = recipe.tables[section]
     try:
         return find_component(recipe, section, name)
@@ -40,7 +40,7 @@ def _component(recipe: Recipe, key: str, section: str, name: str) -> Component:
         raise
 
 
-def _check_inner_keys(recipe: Recipe, key: str, table: Any, parts: list[str]) -> None:
+def _check_inner_keys(recipe: _Tables, key: str, table: Any, parts: list[str]) -> None:
     """Nothing declares the keys of an argument that is a table, so only those that it has are known."""
     for depth, part in enumerate(parts):
         known = table if isinstance(table, dict) else {}
@@ -51,5 +51,5 @@ def _check_inner_keys(recipe: Recipe, key: str, table: Any, parts: list[str]) ->
         table = known[found]
 
 
-def _refusal(recipe: Recipe, key: str, name: str, valid: Collection[str]) -> RecipeError:
+def _refusal(recipe: _Tables, key: str, name: str, valid: Collection[str]) -> RecipeError:
     return recipe.error(f"{key} cannot be removed, because there is no {name!r}. {advice(name, dict.fromkeys(valid))}")
