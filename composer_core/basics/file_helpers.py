@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from composer_core.basics import dist
 from composer_core.basics.time import Timestamp
 
 
@@ -20,6 +19,8 @@ def is_url(path: str | os.PathLike[str]) -> bool:
 
 def template_fields(run_name: str, timestamp: Timestamp | None = None) -> dict[str, Any]:
     """Return what a template may name: the run, the ranks and, given a timestamp, each of its fields."""
+    from composer_core.basics import dist  # loads torch, which a command that only writes a file does without
+
     return {
         "run_name": re.sub(r"[/\\\x00-\x1f]|^\.(?=\.?$)", "_", run_name),  # a name, never a way out of the folder
         "rank": dist.get_global_rank(),

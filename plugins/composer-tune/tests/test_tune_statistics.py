@@ -6,15 +6,16 @@ import pytest
 from composer_tune._charts import pareto_front
 from composer_tune._results import verdict
 from composer_tune._session import parse_budget
-from composer_tune._statistics import t_quantile, time_difference
+from composer_tune._statistics import clear_sign, time_difference
 from composer_tune._study import Metric, Run
 
 
 @pytest.mark.parametrize(
     ("freedom", "tabled"), [(1, 31.821), (2, 6.965), (3, 4.541), (4, 3.747), (9, 2.821), (30, 2.457)]
 )
-def test_t_quantiles_match_the_published_table(freedom, tabled):
-    assert t_quantile(0.99, freedom) == pytest.approx(tabled, abs=1e-3)
+def test_a_difference_is_clear_from_the_published_quantile_of_students_t_on(freedom, tabled):
+    noise = [freedom] + [-1] * freedom  # a mean of 0 with a standard error of 1
+    assert [clear_sign([mean + one for one in noise], 0) for mean in (tabled - 1e-3, tabled + 1e-3)] == [0, 1]
 
 
 def _share_called_clear(speedup, noise):

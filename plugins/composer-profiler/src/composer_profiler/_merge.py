@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from composer_core.file_helpers import written_whole
+
 Trace = dict[str, Any]
 BASE = "baseTimeNanoseconds"  # torch's name for the moment that a trace's times count from
 
@@ -21,9 +23,9 @@ def read_trace(path: Path) -> Trace:
 
 def write_trace(path: Path, trace: Trace) -> None:
     """Write a trace whole or not at all, gzipped if the name ends in ``.gz``."""
-    data, partial = json.dumps(trace, separators=(",", ":")).encode(), path.with_name(f"{path.name}.partial")
-    partial.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    partial.replace(path)
+    data = json.dumps(trace, separators=(",", ":")).encode()
+    with written_whole(path) as partial:
+        partial.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
 
 
 def merge(traces_by_rank: Sequence[Sequence[Trace]]) -> Trace:

@@ -33,9 +33,11 @@ def clear_sign(differences: Sequence[float], threshold: float) -> int:
     """Return 1 or -1 if a t-test puts the mean difference beyond the threshold on that side, and else 0."""
     if len(differences) < 2:
         return 0
+    from scipy import special  # slow to import, and `composer --help` loads this module
+
     mean = statistics.fmean(differences)
     error = statistics.stdev(differences) / math.sqrt(len(differences))
-    is_clear = abs(mean) - t_quantile(_ONE_SIDED_LEVEL, len(differences) - 1) * error > threshold
+    is_clear = abs(mean) - special.stdtrit(len(differences) - 1, _ONE_SIDED_LEVEL) * error > threshold
     return int(math.copysign(1, mean)) if is_clear else 0
 
 
@@ -50,22 +52,3 @@ def quality_difference(pairs: Sequence[tuple[float, float]], sign: int) -> tuple
     differences = [other - reference for reference, other in pairs]
     threshold = QUALITY_THRESHOLD * abs(statistics.fmean(reference for reference, _ in pairs))
     return sign * clear_sign(differences, threshold), statistics.fmean(differences)
-
-
-def t_quantile(probability: float, freedom: int) -> float:
-    """Return an upper quantile of Student's t, by bisection on the angle ``atan(t / sqrt(freedom))``."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(50):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _central_mass(angle, freedom) < 2 * probability - 1 else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
-
-
-def _central_mass(angle: float, freedom: int) -> float:
-    """The distribution has a finite series for whole degrees of freedom, which saves depending on SciPy."""
-    is_odd = freedom % 2
-    term, series = math.cos(angle) if is_odd else 1.0, 0.0
-    for power in range(is_odd, freedom - 1, 2):
-        series += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return 2 / math.pi * (angle + math.sin(angle) * series) if is_odd else math.sin(angle) * series

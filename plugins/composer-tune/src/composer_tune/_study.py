@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from composer_core.file_helpers import written_whole
+
 FORMAT_VERSION = 1
 
 Tables = dict[str, dict[str, Any]]
@@ -106,9 +108,7 @@ def write_json(path: Path, record: Any) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file whole or not at all."""
-    partial = path.with_suffix(".partial")
-    with partial.open("w", encoding="utf-8") as file:
+    with written_whole(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
