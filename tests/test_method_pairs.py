@@ -119,7 +119,7 @@ def assert_trained(trainer):
 def test_every_installed_method_has_settings_here():
     exported = {entry.name: entry.load() for entry in discovery.entries("algorithms")}
     methods = {name for name, value in exported.items() if isinstance(value, type) and issubclass(value, Algorithm)}
-    assert methods == set(SETTINGS)
+    assert methods == {*SETTINGS, "AlternatingUpdates"}  # it needs a model of several networks, as in test_stages.py
 
 
 @pytest.mark.parametrize("name", SETTINGS)

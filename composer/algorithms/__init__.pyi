@@ -1,6 +1,7 @@
 # Written by tools/sync.py.
 from typing import Any
 from composer_alg_alibi import Alibi as Alibi
+from composer_alg_alternating_updates import AlternatingUpdates as AlternatingUpdates
 from composer_alg_augmix import AugMix as AugMix
 from composer_alg_augmix import AugmentAndMixTransform as AugmentAndMixTransform
 from composer_alg_batch_size_warmup import BatchSizeWarmup as BatchSizeWarmup

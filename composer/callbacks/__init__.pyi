@@ -1,6 +1,7 @@
 # Written by tools/sync.py.
 from typing import Any
 from composer_core.callback import Callback as Callback
+from composer_background_save import BackgroundSaving as BackgroundSaving
 from composer_core.checkpoint import CheckpointSaver as CheckpointSaver
 from composer_callbacks import EarlyStopper as EarlyStopper
 from composer_callbacks import ExportForInferenceCallback as ExportForInferenceCallback
