@@ -18,17 +18,17 @@ from torch.nn import functional as F
 LAYERS, HEADS, WIDTH, CONTEXT = 4, 4, 128, 64
 QUICK_STEPS, TARGET = 10, 1.88
 ADAMW = {
-    "lr": 3e-3,
-    "beta1": 0.9,
+    "lr": 4.5e-3,
+    "beta1": 0.8,
     "beta2": 0.99,
     "weight_decay": 0.0,
     "clip": None,
     "batch": 12,
     "bf16": "auto",
     "std": 0.07,
-    "embedding_std": 0.07,
+    "embedding_std": 0.1,
     "warm_up": 100,
-    "decay": 0.6,
+    "decay": 0.8,
     "steps": 750,
 }
 SETTINGS = {

@@ -1,9 +1,10 @@
 """What a trainer adds to each step: a 16-16-4 MLP, batch 8, SGD, on one thread.
 
 "bare" feeds a list of batches, with no metrics, logger or progress bar. "defaults" feeds a shuffled DataLoader, with
-whatever the trainer does unless told otherwise (for ours: training accuracy and a progress bar). The clock runs from
-step 200 to the last. A shared machine's speed drifts, so each process alternates its trainer with the plain loop, and
-its ratio is the median of those pairs.
+whatever the trainer does unless told otherwise (for ours: training accuracy and a progress bar). Ignite does neither by
+default, so the row "ignite watching" adds its Accuracy and its ProgressBar. The clock runs from step 200 to the last. A
+shared machine's speed drifts, so each process alternates its trainer with the plain loop, and its ratio is the median
+of those pairs.
 """
 
 from __future__ import annotations
@@ -80,6 +81,19 @@ def ignite(net: nn.Module, loader: Any, bare: bool) -> None:
     create_supervised_trainer(net, sgd(net), functional.cross_entropy).run(loader)
 
 
+def ignite_watching(net: nn.Module, loader: Any, bare: bool) -> None:
+    from ignite.engine import create_supervised_trainer
+    from ignite.handlers import ProgressBar
+    from ignite.metrics import Accuracy
+
+    outputs = {"output_transform": lambda inputs, labels, logits, loss: (logits, labels)}
+    engine = create_supervised_trainer(net, sgd(net), functional.cross_entropy, **outputs)
+    if not bare:
+        Accuracy().attach(engine, "accuracy")  # the cheapest way: it is computed once an epoch, and is not on the bar
+        ProgressBar().attach(engine)
+    engine.run(loader)
+
+
 def lightning(net: nn.Module, loader: Any, bare: bool) -> None:
     from lightning import LightningModule, Trainer
 
@@ -101,7 +115,13 @@ def lightning(net: nn.Module, loader: Any, bare: bool) -> None:
         Trainer(max_epochs=1, accelerator="cpu", default_root_dir=folder, **quiet).fit(Module(), loader)
 
 
-TRAINERS = {"composer": composer, "mosaicml": composer, "ignite": ignite, "lightning": lightning}
+TRAINERS = {
+    "composer": composer,
+    "ignite": ignite,
+    "ignite watching": ignite_watching,
+    "lightning": lightning,
+    "mosaicml": composer,
+}
 
 
 def microseconds(train: Callable[..., None], steps: int, bare: bool) -> float:
@@ -127,7 +147,7 @@ def measure(contender: str, seed: int, options: argparse.Namespace) -> dict[str,
 
 if __name__ == "__main__":
     options = _harness.parse(_harness.parser(__doc__), measure)
-    runs = _harness.in_turn(options, ["composer"], peers=["ignite", "lightning", "mosaicml"])
+    runs = _harness.in_turn(options, ["composer"], peers=list(TRAINERS)[1:])
     ratios = {
         f"{name} over the plain loop, {mode}": _harness.median(own, f"{mode} ratio")
         for mode in ("defaults", "bare")
