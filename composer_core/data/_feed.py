@@ -57,6 +57,10 @@ class Feed(Serializable, abc.ABC):
     def _length(self) -> int | None:
         return length_of(self.loader)
 
+    def is_spent(self, epoch: int, batches: int) -> bool:
+        """Whether ``epoch`` is expected to have no more than the ``batches`` that were drawn."""
+        return batches == self.length
+
     def follow(self, earlier: Feed) -> None:
         """Take over from the feed of an earlier fit whatever the two have in common."""
 

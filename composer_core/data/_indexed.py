@@ -80,7 +80,7 @@ class IndexedFeed(Feed):
     def _planned(self, epoch: int, count: int, done: int, start: int) -> Iterator[Fetched]:
         """Follow the plans of a stage, asking for each only once the one before is used up."""
         assert self.plan_batches is not None and self.dataset_size is not None
-        end = min(self.dataset_size, (self.length or 0) * self._group)
+        end = self._planned_samples()
         while done < end:
             plan = BatchPlan(epoch, start, self._group, self.dataset_size, derive_seed(self.seed, "plan", epoch, start))
             groups, sizes = itertools.tee(_between(self.plan_batches(plan), plan, done, end))
@@ -91,6 +91,14 @@ class IndexedFeed(Feed):
             if done == start:
                 return
             start = done
+
+    def _planned_samples(self) -> int:
+        return min(self.dataset_size or 0, (self.length or 0) * self._group)
+
+    def is_spent(self, epoch: int, batches: int) -> bool:
+        if self.plan_batches is None or self._position[:2] != (epoch, batches) or batches == self.limit:
+            return super().is_spent(epoch, batches)
+        return self._position[2] >= self._planned_samples()  # planned batches may have any size
 
     def own_batches(self, plan: BatchPlan) -> Iterator[list[Any]]:
         """Return the rest of an epoch in the loader's own order."""

@@ -117,7 +117,8 @@ class Loop:
         return self._state.stop_requested or self._fits.target_is_reached()
 
     def _epoch_is_spent(self) -> bool:
-        return 0 < self._batch_in_epoch == self._length
+        epoch = int(self._state.timestamp.epoch)
+        return self._batch_in_epoch > 0 and self._data.feed.is_spent(epoch, self._batch_in_epoch)
 
     def _fetch(self, batches: Iterator[Fetched]) -> Microbatch | None:
         """Return the next batch, or ``None`` if any rank is out of data."""
