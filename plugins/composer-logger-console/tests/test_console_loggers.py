@@ -42,7 +42,7 @@ def run(stream=None, **options):
 
 def screen(text):
     """Return the lines that a terminal is left showing."""
-    return [line.split("\r")[-1].replace("\x1b[K", "") for line in text.rstrip("\n").split("\n")]
+    return [line.split("\r")[-1].rstrip() for line in text.rstrip("\n").split("\n")]
 
 
 def test_a_pipe_gets_a_few_plain_lines_and_only_their_batches_are_read():
@@ -91,26 +91,32 @@ def test_a_terminal_is_left_with_the_results_above_one_full_bar():
     *results, bar = screen(text)
     accuracy = float(trainer.state.eval_scores["eval"]["MulticlassAccuracy"])
     assert len(results) == 2 and f"MulticlassAccuracy={accuracy:.4g}" in results[-1]
-    assert re.match(r"epoch 2/2 batch 5/5 100% \|█+\|  loss ", bar)
+    assert re.match(r"\[epoch 2/2 batch 5/5\] 100%\|█+\|, loss ", bar)
 
 
 @pytest.mark.parametrize("width", [10, 30, 45, 60])
 def test_the_bar_never_wraps_in_a_narrow_terminal(width, monkeypatch):
     monkeypatch.setattr(_displays.Stream, "width", lambda self: width)
-    frames = re.split(r"[\r\n]", run(Terminal())[0].replace("\x1b[K", ""))
+    frames = re.split(r"[\r\n]", run(Terminal())[0])
     assert width / 2 < max(map(len, frames)) < width
 
 
-def test_a_notebook_gets_one_display_that_is_updated(monkeypatch, capsys):
+def test_a_notebook_gets_the_bar_though_its_stream_is_no_terminal(monkeypatch, capsys):
     import IPython.display
 
-    shown = []
-    handle = SimpleNamespace(update=lambda content, raw: shown.append(("update", content["text/plain"])))
     monkeypatch.setattr(IPython, "get_ipython", lambda: SimpleNamespace(kernel=object()))
-    monkeypatch.setattr(IPython.display, "display", lambda content, **options: shown.append(("new", "")) or handle)
     TASK.fit(progress_bar=True, eval_dataloader=[BATCH])
-    assert [how for how, _ in shown].count("new") == 1 and not capsys.readouterr().err
-    assert shown[-1][1].count("MulticlassAccuracy") == 2 and "100%" in shown[-1][1]
+    *results, bar = screen(capsys.readouterr().err)
+    assert len(results) == 2 and "100%|█" in bar
+    assert "\r" not in run()[0], "a file that is open in a notebook gets plain lines"
+
+
+def test_an_evaluation_on_its_own_leaves_only_its_results():
+    stream = Terminal()
+    TASK.trainer(loggers=ProgressBarLogger(stream)).eval([BATCH] * 3)
+    assert "eval batch 1/3" in stream.getvalue()
+    results, wiped = stream.getvalue().split("\n")
+    assert "MulticlassAccuracy" in screen(results)[0] and wiped.endswith(" \r")
 
 
 @pytest.mark.parametrize("log_to_console", [False, True])

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from composer_core.logger import Logger, LoggerDestination
 from composer_core.state import State
 from composer_core.time import TimeUnit
-from composer_logger_console._displays import Pipe, Status, Stream, open_display
+from composer_logger_console._displays import Display, Stream
 from composer_logger_console._text import evaluation_results, last_batch, position, show
 
 
@@ -36,8 +36,8 @@ class _Pace:
 class ProgressBarLogger(LoggerDestination):
     """Shows the loss, the rate, the time left and each evaluation's results, from rank zero.
 
-    A terminal gets a bar, a notebook one output that updates, and a pipe or file a few plain lines. The loss is read
-    from the device only for the batches that are shown.
+    A terminal or a notebook gets a bar, and a pipe or file a few plain lines. The loss is read from the device
+    only for the batches that are shown.
 
     Args:
         stream: ``'stdout'``, ``'stderr'`` or an open text file.
@@ -45,7 +45,7 @@ class ProgressBarLogger(LoggerDestination):
 
     def __init__(self, stream: str | TextIO = "stderr") -> None:
         self._stream = Stream(stream)
-        self._display: Pipe | None = None
+        self._display: Display | None = None
         self._pace: _Pace | None = None
         self._loss: Any = None
         self._began = 0.0
@@ -94,9 +94,9 @@ class ProgressBarLogger(LoggerDestination):
     def eval_batch_end(self, state: State, logger: Logger) -> None:
         """Show how far a long evaluation has come."""
         if self._display and self._display.is_live and (monotonic() >= self._due_at or self._due_at == math.inf):
-            done, length = int(state.eval_timestamp.batch) + 1, int(state.dataloader_len or 0)
+            done, length = int(state.eval_timestamp.batch), int(state.dataloader_len or 0)
             title = f"{state.dataloader_label} batch {done}" + (f"/{length}" if length else "")
-            self._display.update(Status(title, min(done / length, 1) if length else None, []))
+            self._display.update(title, min(done / length, 1) if length else None, [])
             self._due_at = monotonic() + self._display.next_pause()
 
     def eval_end(self, state: State, logger: Logger) -> None:
@@ -114,7 +114,7 @@ class ProgressBarLogger(LoggerDestination):
 
     def _open(self, state: State) -> None:
         self._finish(keep=True)
-        self._display = open_display(self._stream) if state.is_rank_zero else None
+        self._display = Display(self._stream) if state.is_rank_zero else None
 
     def _finish(self, *, keep: bool) -> None:
         if self._display:
@@ -127,11 +127,11 @@ class ProgressBarLogger(LoggerDestination):
         tenth = math.ceil(self._last_batch / 10)
         return min((batch // tenth + 1) * tenth, self._last_batch) - batch
 
-    def _show_training(self, state: State, display: Pipe) -> None:
+    def _show_training(self, state: State, display: Display) -> None:
         done = state.elapsed(TimeUnit.DURATION)
         fraction = done if done or self._last_batch is not None else None
         details = [] if self._loss is None else [f"loss {show(self._loss)}"]
         details += self._pace.describe(state, fraction) if self._pace else []
         details.append(f"{tqdm.format_interval(monotonic() - self._began)} elapsed")
-        display.update(Status(position(state), fraction, details))
+        display.update(position(state), fraction, details)
         self._shown_at = int(state.timestamp.batch)
