@@ -1,11 +1,13 @@
 import json
 import re
+import tracemalloc
 
 import pytest
 from PIL import Image
 
 from composer.loggers import FileLogger
 from composer.testing import logger_suite
+from composer_logger_support import Record, Run
 from composer_logger_support.testing import LOSS, SCORE, TASK, evaluate_checkpoints, fit_with_a_crash, log_every_kind
 
 test_conformance = logger_suite(lambda folder: FileLogger(folder / "log.txt"))
@@ -56,6 +58,21 @@ def test_half_a_line_left_by_a_kill_is_removed(tmp_path):
     log.write_text(log.read_text() + '{"time": "20')
     TASK.fit(loggers=FileLogger(log), max_duration="4ba", **options).close()
     assert [record["step"] for record in read(log)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("covered", [0, 7_001, 20_000])
+def test_a_resume_holds_little_of_the_log_in_memory_wherever_the_checkpoint_is(tmp_path, covered):
+    lines = [f'{{"time": "{Record.format_time(step + 1)}", "data": "{step:0800}"}}\n' for step in range(20_000)]
+    (log := tmp_path / "log.jsonl").write_text("".join(lines) + '{"time": "19')
+    (superseded := tmp_path / "log.jsonl.superseded").touch()
+    sink = FileLogger(log).make_sink(Run("run", time=covered), is_resumed=True)
+    tracemalloc.start()
+    sink.connect()
+    sink.rewind()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < sum(map(len, lines)) / 5
+    assert (log.read_text(), superseded.read_text()) == ("".join(lines[:covered]), "".join(lines[covered:]))
 
 
 def test_every_kind_of_record_is_stored(tmp_path):

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from composer_core.state import State
 from composer_logger_support import BackgroundDestination, Record, Run, Sink, Tail, split_log, to_json_line
 
 __all__ = ["FileLogger"]
+
+_BLOCK = 1 << 18
 
 
 class FileLogger(BackgroundDestination):
@@ -76,18 +78,31 @@ class _FileSink(Sink):
 
     def connect(self) -> None:
         self._path.touch()
-        log = self._path.read_bytes() if self._path.is_file() else b""
-        if (whole := log.rfind(b"\n") + 1) < len(log):  # a kill can leave half a line
-            os.truncate(self._path, whole)
-        self._tail = Tail(split_log(log[:whole], self._resumed_from)[1])
+        self._kept = 0
+        for block in self._blocks(0):
+            kept, rest = split_log(block, self._resumed_from)
+            self._kept += len(kept)
+            if rest:
+                break
+        self._tail = Tail(self._blocks(self._kept))
+
+    def _blocks(self, start: int) -> Iterator[bytes]:
+        """Yield the log in blocks of whole lines, and cut off the half of a line that a kill can leave at its end."""
+        if not self._path.is_file():
+            return
+        with self._path.open("r+b") as file:
+            file.seek(start)
+            while block := file.read(_BLOCK) + file.readline():
+                if (whole := block.rfind(b"\n") + 1) < len(block):
+                    file.truncate(file.tell() - len(block) + whole)
+                yield block[:whole]
 
     def rewind(self) -> None:
         if not self._tail:
             return
-        kept, rest = split_log(self._path.read_bytes(), self._resumed_from)
         with self._path.with_name(f"{self._path.name}.superseded").open("ab") as file:
-            file.write(self._tail.others(rest))
-        os.truncate(self._path, len(kept))
+            file.writelines(map(self._tail.others, self._blocks(self._kept)))
+        os.truncate(self._path, min(self._kept, self._path.stat().st_size))
         self._append(self._tail.own())
         self._tail = Tail()
 
