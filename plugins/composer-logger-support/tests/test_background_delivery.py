@@ -1,3 +1,4 @@
+import random
 import threading
 
 import numpy as np
@@ -43,6 +44,24 @@ def test_a_failing_destination_warns_once_and_gets_everything_when_it_recovers()
     destination.error = None
     trainer.close()
     assert destination.steps() == list(range(6))
+
+
+def test_delivery_is_tried_again_unasked_and_without_a_global_draw():
+    arrived, failures = threading.Event(), [OSError("down")] * 3
+
+    class Flaky(Destination):
+        def write(self, records):
+            if failures:
+                raise failures.pop()
+            arrived.set()
+
+    trainer = TASK.trainer(loggers=Flaky())
+    before = random.getstate()
+    with pytest.warns(UserWarning, match="is failing"):
+        trainer.logger.log_metrics({"a": 1})
+        assert arrived.wait(60)
+        trainer.close()
+    assert random.getstate() == before
 
 
 def test_a_hanging_destination_holds_up_nothing_and_its_buffer_is_bounded(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from composer_core import dist
-from composer_core.file_helpers import format_name, is_url
+from composer_core.file_helpers import format_name, is_url, written_whole
 from composer_core.state import State
 from composer_logger_support import BackgroundDestination, Record, Run, Sink, Tail, safe_path, split_log, to_json_line
 from composer_remote import ObjectStore
@@ -51,13 +51,8 @@ class ObjectStoreLogger(BackgroundDestination):
         if target.exists() and not overwrite:
             raise FileExistsError(f"{target} exists. Pass overwrite=True to replace it.")
         self.flush()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
-        try:
+        with written_whole(target) as partial:
             self._store.download(safe_path(remote_file_name), partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 RemoteUploaderDownloader = ObjectStoreLogger
@@ -76,7 +71,7 @@ class _StoreSink(Sink):
 
     def connect(self) -> None:
         parts = map(self._store.read, self._later_parts())
-        self._tail = Tail(b"".join(split_log(part, self._resumed_from)[1] for part in parts))
+        self._tail = Tail(split_log(part, self._resumed_from)[1] for part in parts)
 
     def rewind(self) -> None:
         for name in self._later_parts() if self._tail else ():

@@ -9,6 +9,8 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 
+import tenacity
+
 from composer_logger_support._records import Record
 
 MAX_RECORDS = 50_000
@@ -47,7 +49,10 @@ class Sink(abc.ABC):
 
 
 class Sender:
-    """A bounded queue in front of a sink. Its methods belong to the training thread, which also gives its warnings."""
+    """A bounded queue in front of a sink. Its methods belong to the training thread, which also gives its warnings.
+
+    The sink has a daemon thread. Python joins an executor's threads at exit, and would wait for ever on one that hangs.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -56,7 +61,7 @@ class Sender:
         self._notes: deque[str] = deque()
         self._changed, self._wake = threading.Condition(), threading.Event()
         self._thread: threading.Thread | None = None
-        self._is_connected = self._is_closing = self._is_abandoned = False
+        self._is_connected = self._is_closing = self._is_last = self._is_abandoned = False
         self._is_failing = self._is_lagging = self._must_rewind = False
         self._dropped = 0
 
@@ -127,41 +132,48 @@ class Sender:
             warnings.warn(f"{self._name} {self._notes.popleft()}", stacklevel=2)
 
     def _run(self, sink: Sink) -> None:
-        pause = sink.period
-        while True:
-            is_last = self._is_closing
-            pause = sink.period if self._deliver(sink) else min(pause * 2, 60)
-            if is_last:
-                break
-            self._wake.wait(pause)
-            self._wake.clear()
+        deliver = tenacity.Retrying(
+            wait=tenacity.wait_exponential(2 * sink.period, max=60),
+            sleep=self._pause,
+            after=self._note_failure,
+            stop=lambda _: self._is_last,
+            retry_error_callback=lambda _: None,
+        )
+        while not self._is_last:
+            deliver(self._deliver, sink)
+            self._pause(0 if self._is_last else sink.period)
         try:
             if self._is_connected:
                 sink.disconnect()
         except Exception as error:
             self._notes.append(f"did not close cleanly ({error!r}).")
 
-    def _deliver(self, sink: Sink) -> bool:
-        """Send what is waiting now, and return whether that worked."""
-        try:
-            if not self._is_connected:
-                sink.connect()
-                self._is_connected = True
-            left = len(self._queue)  # counted first, so that none of these can have followed an unseen request
-            if self._must_rewind:
-                sink.rewind()
-                self._must_rewind = False
-            while left and not self._is_abandoned:
-                left -= self._write_next(sink, min(left, sink.batch_size))
-            self._is_failing = False
-            self._is_lagging &= len(self._queue) > sink.batch_size
-        except Exception as error:
-            if not self._is_failing:
-                self._notes.append(f"is failing ({error!r}). Training goes on, and records wait for another attempt.")
-            self._is_failing = True
+    def _pause(self, seconds: float) -> None:
         with self._changed:
             self._changed.notify_all()
-        return not self._is_failing
+        self._wake.wait(seconds)
+        self._wake.clear()
+
+    def _note_failure(self, attempt: tenacity.RetryCallState) -> None:
+        if attempt.outcome and not self._is_failing:
+            error = attempt.outcome.exception()
+            self._notes.append(f"is failing ({error!r}). Training goes on, and records wait for another attempt.")
+        self._is_failing = True
+
+    def _deliver(self, sink: Sink) -> None:
+        """Send what is waiting now."""
+        self._is_last = self._is_closing
+        if not self._is_connected:
+            sink.connect()
+            self._is_connected = True
+        left = len(self._queue)  # counted first, so that none of these can have followed an unseen request
+        if self._must_rewind:
+            sink.rewind()
+            self._must_rewind = False
+        while left and not self._is_abandoned:
+            left -= self._write_next(sink, min(left, sink.batch_size))
+        self._is_failing = False
+        self._is_lagging &= len(self._queue) > sink.batch_size
 
     def _write_next(self, sink: Sink, most: int) -> int:
         waiting = (self._queue[index][0] for index in range(most))

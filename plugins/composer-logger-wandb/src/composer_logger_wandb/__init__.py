@@ -14,6 +14,7 @@ from typing import Any
 
 import wandb
 
+from composer_core.file_helpers import written_whole
 from composer_core.state import State
 from composer_logger_support import BackgroundDestination, Images, Record, Run, Sink
 
@@ -136,9 +137,8 @@ class _WandBSink(Sink):
     def _remember(self) -> None:
         self._run.summary[_SENT] = sent = json.dumps({"steps": self._steps, "digests": self._digests})
         if self._run.offline:
-            partial = self._note.with_suffix(".partial")
-            partial.write_text(sent)
-            partial.replace(self._note)
+            with written_whole(self._note) as partial:
+                partial.write_text(sent)
 
     def _upload(self, record: Record) -> None:
         name = re.sub(r"[^A-Za-z0-9_.-]", ".", record.path)[-128:]
