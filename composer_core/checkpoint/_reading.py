@@ -30,7 +30,7 @@ def open_checkpoint(location: str | os.PathLike[str], *, allow_foreign: bool = F
     try:
         return read_from(folder, folder.resolve(name), allow_foreign)
     except FileNotFoundError:
-        raise FileNotFoundError(f"There is no checkpoint file at {location}. Check the path.") from None
+        raise FileNotFoundError(f"There is no checkpoint file at {folder.location(name)}. Check the path.") from None
 
 
 def read_from(folder: Folder, name: str, allow_foreign: bool = False) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import random
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -120,6 +121,41 @@ def test_a_third_checkpoint_waits_for_room(s3, staging):
     threading.Timer(0.05, gate.set).start()
     folder.store("3", lambda path: staged.append(gate.is_set()) or path.write_bytes(b"3"))
     assert folder.names() == ["1", "2", "3"] and staged == [True]
+
+
+def test_several_threads_may_store_link_and_remove(tmp_path, staging):
+    folder, waiting = open_folder(f"file://{tmp_path}/store"), []
+
+    def save(name):
+        folder.store(f"{name}-old", writing(b"old"))
+        folder.store(name, lambda path: waiting.append(len(list(staging.iterdir()))) or path.write_text(name))
+        folder.link(f"{name}-latest", name)
+        folder.remove(f"{name}-old")
+        return folder.resolve(f"{name}-latest")
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(save, "abcdefgh")) == list("abcdefgh")
+    assert sorted(folder.names()) == list("abcdefgh") and max(waiting) <= 2
+
+
+def test_a_failure_is_raised_once_and_the_next_call_takes_up_what_was_left(s3):
+    folder = open_folder(s3.url)
+    s3.refuses = lambda method, path: "first" in path
+    folder.store("first", writing(b"1"))
+    folder.link("latest", "first")
+    with pytest.raises(CheckpointError, match="Gave up on .*first"):
+        folder.flush()
+    assert s3.objects() == []
+    s3.refuses = lambda method, path: False
+    folder.flush()
+    assert s3.objects() == ["first", "latest.symlink"]
+
+
+def test_a_file_is_stored_even_once_python_has_shut_its_executors(tmp_path, monkeypatch):
+    folder = open_folder(f"file://{tmp_path}/store")
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    folder.store("late", writing(b"1"))
+    assert (tmp_path / "store/late").read_bytes() == b"1"
 
 
 def test_an_upload_that_stopped_between_its_parts_is_not_a_checkpoint(s3):

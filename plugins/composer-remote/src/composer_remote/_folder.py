@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours, to run after it)
 import contextlib
 import functools
 import os
@@ -11,18 +10,21 @@ import posixpath
 import shutil
 import tempfile
 import threading
-import time
+import uuid
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+import tenacity
 
 from composer_core.checkpoint import CheckpointError, Folder
 from composer_remote._store import ObjectStore
 
 MAX_STAGED = 2
 _LINK = ".symlink"
+_ANSWERS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
 _Result = TypeVar("_Result")
 _unfinished: dict[RemoteFolder, int] = {}  # each with its process, since a forked worker inherits this
 
@@ -37,18 +39,20 @@ class RemoteFolder(Folder):
     """Checkpoints at a URL. Changes are made by a thread, in order, and none after one that has failed.
 
     A checkpoint is written to the local temporary folder first. When two wait there, the next save waits too.
-    What fails is tried again for ``COMPOSER_REMOTE_RETRY_SECONDS``, by default 240.
+    What fails is tried again for ``COMPOSER_REMOTE_RETRY_SECONDS``, by default 240, unless the store refused access.
+    Any thread may call it.
     """
 
     def __init__(self, url: str) -> None:
         self._store, self._patience = ObjectStore(url), _patience()
-        self._changes: deque[_Change] = deque()
-        self._changed = threading.Condition()
-        self._is_working = self._has_given_up = False
-        self._failure: Exception | None = None
+        self._uploader = ThreadPoolExecutor(1, "composer-remote")
+        self._changes: list[_Change] = []
+        self._jobs: list[Future[None]] = []  # one for each change, or none after a failure was raised
+        self._lock = threading.RLock()  # callers take turns; the uploader never needs it
+        self._has_given_up = False
 
     def location(self, name: str) -> str:
-        """Return the URL of a file."""
+        """Return the URL of a file, with any password masked."""
         return self._store.location(name)
 
     def names(self) -> list[str]:
@@ -67,14 +71,15 @@ class RemoteFolder(Folder):
 
     def store(self, name: str, write: Callable[[Path], None]) -> None:
         """Write a file locally, and upload it in the background."""
-        self._wait(lambda: len(self._staged()) < MAX_STAGED)
-        path = Path(tempfile.mkdtemp(prefix="composer-upload-"), posixpath.basename(name))
-        try:
-            write(path)
-        except BaseException:
-            shutil.rmtree(path.parent, ignore_errors=True)
-            raise
-        self._queue(_Change(name, functools.partial(self._store.upload, name, path), path))
+        with self._lock:
+            self._wait(lambda: len(self._staged()) < MAX_STAGED)
+            path = Path(tempfile.mkdtemp(prefix="composer-upload-"), posixpath.basename(name))
+            try:
+                write(path)
+            except BaseException:
+                shutil.rmtree(path.parent, ignore_errors=True)
+                raise
+            self._queue(_Change(name, functools.partial(self._store.upload, name, path), path))
 
     def link(self, alias: str, name: str) -> None:
         """Write ``<alias>.symlink``, which holds the file's relative name."""
@@ -102,14 +107,15 @@ class RemoteFolder(Folder):
 
     def prepare(self) -> None:
         """Store a small file, so that a wrong bucket or a missing permission shows before the first step."""
+        probe = f".writable-{uuid.uuid4().hex}.partial"  # a new name, since replacing can need the right to delete
         try:
-            self._ask("", lambda: self._store.write(".writable", b""))
+            self._ask("", lambda: self._store.write(probe, b""))
         except (FileNotFoundError, PermissionError) as error:
             raise CheckpointError(
                 f"Cannot write checkpoints to {self._store.url}: {error}. Check the bucket's name and your credentials."
             ) from error
         with contextlib.suppress(PermissionError):  # a run that keeps every checkpoint needs no right to delete
-            self._ask("", lambda: self._store.remove(".writable"))
+            self._ask("", lambda: self._store.remove(probe))
             self._ask("", self._store.remove_leftovers)
 
     def flush(self) -> None:
@@ -118,84 +124,77 @@ class RemoteFolder(Folder):
 
     def _ask(self, name: str, request: Callable[[], _Result]) -> _Result:
         """Make a request that the caller waits for, after the changes before it."""
-        self.flush()
-        answers = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
-        try:
-            return self._persist(name, request, answers)
-        except answers:
-            raise
-        except Exception as error:
-            raise CheckpointError(
-                f"Cannot reach {self.location(name)}: {error}. Check the URL and the network."
-            ) from error
-
-    def _persist(self, name: str, request: Callable[[], _Result], final: tuple[type[Exception], ...] = ()) -> _Result:
-        deadline, pause = time.monotonic() + self._patience, 0.0
-        while True:
+        with self._lock:
+            self.flush()
             try:
-                return request()
-            except final:
+                return self._persist(name, request, _ANSWERS)
+            except _ANSWERS:
                 raise
             except Exception as error:
-                left = deadline - time.monotonic()
-                if left <= 0 or self._has_given_up:  # or each step of shutting down would wait all over again
-                    raise
-                if not pause:
-                    message = f"{self.location(name)} failed ({error!r}). Trying again for {self._patience:g} s."
-                    warnings.warn(message, stacklevel=2)
-            pause = min(pause * 2 or 0.25, 15)
-            time.sleep(min(pause, left))
+                raise CheckpointError(
+                    f"Cannot reach {self.location(name)}: {error}. Check the URL and the network."
+                ) from error
+
+    def _persist(self, name: str, request: Callable[[], _Result], final: tuple[type[Exception], ...]) -> _Result:
+        def warn(attempt: tenacity.RetryCallState) -> None:
+            if attempt.outcome and attempt.attempt_number == 1:
+                failed = f"{self.location(name)} failed ({attempt.outcome.exception()!r})."
+                warnings.warn(f"{failed} Trying again for {self._patience:g} s.", stacklevel=1)
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Exception) & tenacity.retry_if_not_exception_type(final),
+            wait=tenacity.wait_exponential(0.25, max=min(15, self._patience / 4)),
+            # After giving up, each step of shutting down would otherwise wait all over again.
+            stop=tenacity.stop_after_delay(0 if self._has_given_up else self._patience),
+            before_sleep=warn,
+            reraise=True,
+        )(request)
 
     def _staged(self) -> list[Path]:
         return [change.staged for change in self._changes if change.staged]
 
     def _queue(self, change: _Change) -> None:
-        with self._changed:
+        with self._lock:
             self._changes.append(change)
-            self._start()
+            self._submit()
 
-    def _start(self) -> None:
-        if self._changes and not self._is_working and self._failure is None:
-            self._is_working = True
+    def _submit(self) -> None:
+        for change in self._changes[len(self._jobs) :]:
             _unfinished[self] = os.getpid()
-            threading.Thread(target=self._work, name="composer-remote", daemon=True).start()
+            try:
+                job = self._uploader.submit(self._make, change, self._jobs[-1:])
+            except RuntimeError:  # Python is exiting, and a save in the background has only now been written
+                job = Future()
+                job.set_result(self._make(change, self._jobs[-1:]))
+            self._jobs.append(job)
+
+    def _make(self, change: _Change, earlier: list[Future[None]]) -> None:
+        for job in earlier:
+            job.result()  # its failure is this one's too
+        try:
+            self._persist(change.name, change.make, (PermissionError,))
+        except Exception as error:
+            self._has_given_up = True
+            raise CheckpointError(f"Gave up on {self.location(change.name)} ({error}).") from error
+        self._has_given_up = False
+        if change.staged:
+            shutil.rmtree(change.staged.parent, ignore_errors=True)
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         """Block until the queue is short enough. A failure is raised once, and the next call tries once more."""
-        with self._changed:
-            self._start()
-            self._changed.wait_for(lambda: self._failure is not None or is_ready())
-            failure, self._failure = self._failure, None
-            if failure is not None:
+        with self._lock:
+            self._submit()
+            while self._jobs and (self._jobs[0].done() or not is_ready()):
+                if failure := self._jobs[0].exception():
+                    self._jobs.clear()
+                    _unfinished.pop(self, None)
+                    kept = ", ".join(map(str, self._staged())) or "nothing"
+                    raise CheckpointError(
+                        f"{failure} Not uploaded, and kept on this machine: {kept}"
+                    ) from failure.__cause__
+                del self._jobs[0], self._changes[0]
+            if not self._jobs:
                 _unfinished.pop(self, None)
-                kept = ", ".join(map(str, self._staged())) or "nothing"
-                raise CheckpointError(
-                    f"Gave up on {self.location(self._changes[0].name)} after {self._patience:g} s ({failure}). "
-                    f"Not uploaded, and kept on this machine: {kept}"
-                ) from failure
-
-    def _work(self) -> None:
-        while self._is_working_after(self._changes[0]):
-            pass
-
-    def _is_working_after(self, change: _Change) -> bool:
-        """Make one change, and return whether to go on to another."""
-        failure = None
-        try:
-            self._persist(change.name, change.make)
-            if change.staged:
-                shutil.rmtree(change.staged.parent, ignore_errors=True)
-        except Exception as error:
-            failure = error
-        with self._changed:
-            if failure is None:
-                self._changes.popleft()
-            self._has_given_up = failure is not None
-            self._failure, self._is_working = failure, failure is None and bool(self._changes)
-            self._changed.notify_all()
-            if not self._changes:
-                _unfinished.pop(self, None)
-            return self._is_working
 
 
 def _patience() -> float:
@@ -216,5 +215,5 @@ def _finish_all() -> None:
             warnings.warn(str(error), stacklevel=1)
 
 
-# By the time of atexit, the thread pools that fsspec's clients need refuse work.
+# This runs before the executors' own exit hook, after which the pools that fsspec's clients need refuse work.
 getattr(threading, "_register_atexit", atexit.register)(_finish_all)

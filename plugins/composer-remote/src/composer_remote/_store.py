@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar, cast
 
-import fsspec
-import fsspec.config
+from composer_remote._clients import S3, connect, is_refusal
+from composer_remote._passwords import masked, unmasked
 
 _PARTIAL = ".partial"
-_S3 = {"s3", "s3a"}
-_SHOW_ONLY_WHOLE_FILES = {*_S3, "gs", "gcs", "az", "abfs", "abfss"}
+_SHOW_ONLY_WHOLE_FILES = {*S3, "gs", "gcs", "az", "abfs", "abfss"}
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _request(method: _Method) -> _Method:
+    """Connect if need be, and after a failure connect anew: some clients never notice that the line has dropped."""
+
+    @functools.wraps(method)
+    def attempt(store: ObjectStore, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if store._is_stale:
+                store._connect()
+            return method(store, *args, **kwargs)
+        except Exception as error:
+            store._is_stale |= not isinstance(error, FileNotFoundError)
+            said = masked(str(error))
+            cause = error if said == str(error) else None  # a traceback would show the password
+            if is_refusal(error):
+                raise PermissionError(f"{store.url} does not permit this with your credentials: {said}") from cause
+            if cause is None:
+                raise (FileNotFoundError if isinstance(error, FileNotFoundError) else OSError)(said) from None
+            raise
+
+    return cast("_Method", attempt)
 
 
 class ObjectStore:
     """Files under a URL. Names are relative to it and never patterns. Each call is one attempt, and blocks.
+
+    A store that turns the credentials down raises ``PermissionError``. ``url`` and all messages mask a password.
 
     Args:
         url: Anything that fsspec opens, such as ``s3://bucket/prefix``.
@@ -26,18 +51,22 @@ class ObjectStore:
     """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.url = url if url.endswith("://") else url.rstrip("/")
-        protocol = url.partition("://")[0]
-        self._is_atomic = protocol in _SHOW_ONLY_WHOLE_FILES
+        self._url = unmasked(url if url.endswith("://") else url.rstrip("/"))
+        self.url, self._options = masked(self._url), storage_options or {}
+        self._is_atomic = url.partition("://")[0] in _SHOW_ONLY_WHOLE_FILES
+        self._is_stale = True
         try:
-            self._files, self._root = fsspec.core.url_to_fs(self.url, **_options(protocol, storage_options or {}))
-        except (ImportError, ValueError) as error:
-            raise ValueError(f"fsspec cannot open {url}: {error}") from error
+            self._connect()
+        except (ImportError, TypeError, ValueError) as error:
+            raise ValueError(masked(f"fsspec cannot open {url}: {error}")) from error
+        except Exception:  # a server that is down: the first request reports it, and can be tried again
+            return
 
     def location(self, name: str) -> str:
         """Return the URL of a file."""
         return posixpath.join(self.url, name)
 
+    @_request
     def names(self, folder: str = "") -> list[str]:
         """Return the whole files in a folder and below, oldest first."""
         found = [
@@ -45,6 +74,7 @@ class ObjectStore:
         ]
         return [name for _, name in sorted(found) if not name.endswith(_PARTIAL)]
 
+    @_request
     def exists(self, name: str) -> bool:
         """Whether there is such a file. Unlike fsspec, this never takes an outage for an answer."""
         try:
@@ -52,45 +82,57 @@ class ObjectStore:
         except FileNotFoundError:
             return False
 
+    @_request
     def read(self, name: str) -> bytes:
         """Return a file's contents."""
         return bytes(self._files.cat_file(self._path(name)))
 
+    @_request
     def download(self, name: str, path: str | os.PathLike[str]) -> None:
         """Copy a file to a local path."""
         self._files.get_file(self._path(name), os.fspath(path))
 
+    @_request
     def write(self, name: str, contents: bytes) -> None:
         """Store some bytes."""
         with self._publishing(name) as target:
             self._files.pipe_file(target, contents)
 
+    @_request
     def upload(self, name: str, path: str | os.PathLike[str]) -> None:
         """Store a local file."""
         with self._publishing(name) as target:
             self._files.put_file(os.fspath(path), target)
 
+    @_request
     def rename(self, name: str, new_name: str) -> None:
         """Give a file another name."""
         if self._is_atomic:
             self._files.cp_file(self._path(name), self._path(new_name))
-            self.remove(name)
+            with contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(self._path(name))
         else:
             self._files.mv(self._path(name), self._path(new_name))
 
+    @_request
     def remove(self, name: str) -> None:
         """Delete a file, if it exists."""
         with contextlib.suppress(FileNotFoundError):
             self._files.rm_file(self._path(name))
 
+    @_request
     def remove_leftovers(self) -> None:
         """Delete what killed uploads left."""
         for file in [] if self._is_atomic else list(self._walk(self._root)):
             if file["name"].endswith(_PARTIAL) and posixpath.basename(file["name"]).startswith("."):
                 self._files.rm_file(file["name"])
 
+    def _connect(self) -> None:
+        self._files, self._root = connect(self._url, self._options)
+        self._is_stale = False
+
     def _path(self, name: str) -> str:
-        return posixpath.join(self._root, name) if name else str(self._root)
+        return posixpath.join(self._root, name) if name else self._root
 
     @contextlib.contextmanager
     def _publishing(self, name: str) -> Iterator[str]:
@@ -112,14 +154,6 @@ class ObjectStore:
         for entry in entries:
             if entry["name"].rstrip("/") != folder.rstrip("/"):
                 yield from self._walk(entry["name"]) if entry["type"] == "directory" else [entry]
-
-
-def _options(protocol: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    options = {**fsspec.config.conf.get(protocol, {}), **given}
-    if protocol in _S3:  # botocore's own retries draw from Python's global generator, which would change the run
-        once = {"retries": {"mode": "standard", "total_max_attempts": 1}}
-        options["config_kwargs"] = {**once, **options.get("config_kwargs", {})}
-    return {"use_listings_cache": False, "skip_instance_cache": True, **options}
 
 
 def _modified(file: Mapping[str, Any]) -> float:
