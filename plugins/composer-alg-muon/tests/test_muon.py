@@ -205,3 +205,47 @@ def test_tables_of_relative_positions_are_embeddings(name, use_muon):
     weight, head = nn.Parameter(torch.ones(9, 4)), nn.Parameter(torch.ones(2, 4))
     groups = Muon([(name, weight), ("head.weight", head)]).param_groups
     assert [group["use_muon"] for group in groups if name in group["param_names"]] == [use_muon]
+
+
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [("mlp.experts.down_proj", {}), ("moe.input_linear.weight", {}), ("w1", {"stacked": True, "transposed": True})],
+)
+@pytest.mark.filterwarnings("error")
+def test_each_expert_steps_as_a_matrix_of_its_own(name, group):
+    stacks = [nn.Parameter(torch.randn(3, 12, 8, dtype=torch.float64)) for _ in range(2)]
+    alone = [nn.Parameter(expert.detach().clone()) for stack in stacks for expert in stack]
+    for index, stack in enumerate(stacks):
+        stack.grad = torch.randn_like(stack)
+        for expert, gradient in zip(alone[3 * index :], stack.grad, strict=False):
+            expert.grad = gradient.clone()
+    for members in ([(f"{index}.{name}", stack) for index, stack in enumerate(stacks)], alone):
+        Muon([{"params": members, "use_muon": True, **group}], renormalize=True).step()
+    torch.testing.assert_close(torch.cat(stacks), torch.stack(alone))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_experts_biases_get_adamw_and_a_convolution_among_them_stays_one_matrix():
+    bias, kernel = nn.Parameter(torch.zeros(3, 4)), nn.Parameter(torch.zeros(4, 3, 9))
+    bias.grad, kernel.grad = torch.randn_like(bias), torch.randn_like(kernel)
+    Muon([("experts.down_proj_bias", bias), ("experts.0.conv.weight", kernel)], lr=1, head_names=[]).step()
+    torch.testing.assert_close(bias, -0.003 * bias.grad.sign())
+    torch.testing.assert_close(kernel.flatten(1), -by_svd(kernel.grad.flatten(1), 5), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("group", "cure", "message"),
+    [
+        (lambda: {"params": [nn.Parameter(torch.ones(3, 8, 8))], "use_muon": True}, {"stacked": False}, "stacked=True"),
+        (lambda: {"params": list(nn.Linear(4, 4).parameters()), "lr": 1e-5}, {"adamw_lr": 1e-6}, "an adamw_lr too"),
+        (lambda: {"params": list(nn.LazyLinear(4).parameters())}, {"use_muon": False}, "lazy layer"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_group_that_may_not_train_as_meant_warns_until_it_says_more(group, cure, message):
+    head = {"params": list(nn.Linear(4, 2).parameters())}
+    with pytest.warns(UserWarning, match=message):
+        Muon([group(), head])
+    optimizer = Muon([group() | cure, head])
+    with pytest.warns(UserWarning, match=message):
+        optimizer.add_param_group(group())

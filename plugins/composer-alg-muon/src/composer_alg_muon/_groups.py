@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Named = tuple[str | None, Tensor]
 _OUTER_LAYER = re.compile(
@@ -16,6 +17,37 @@ _OUTER_LAYER = re.compile(
 _POSITION_TABLE = re.compile(r"(bias_table|attention_biases|relative_attention_bias\.weight|rel_pos_[hw])$")
 _PATCH_PROJECTION = re.compile(r"(^|[._])patch_embed")
 _GPT2_LAYER = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")
+_EXPERTS = re.compile(r"expert(?!.*\.weight)|(experts|(moe|mlp)\.(input|output)_linear)\.weight$")
+_LONGEST_KERNEL = 7
+
+
+def is_stacked(name: str | None, parameter: Tensor, group: dict[str, Any]) -> bool:
+    """Whether it holds a matrix for each expert of a mixture, and is no ``Conv1d``'s weight."""
+    return parameter.ndim == 3 and bool(group.get("stacked", name and _EXPERTS.search(name)))
+
+
+def is_expert_bias(name: str | None) -> bool:
+    """Whether it is the name of the experts' biases, which lie in rows and so look like a matrix."""
+    return name is not None and name.endswith("bias") and "expert" in name
+
+
+def warn_of_shapes(named: Sequence[Named], use_muon: bool, group: dict[str, Any]) -> None:
+    """Warn where a parameter's shape does not tell how to train it, and the user's ``group`` does not either."""
+    if group.get("use_muon", True) and any(nn.parameter.is_lazy(parameter) for _, parameter in named):
+        warnings.warn(
+            "A lazy layer has no shape yet, so AdamW will train all of it. Run one batch through the model before you "
+            "build Muon.",
+            stacklevel=2,
+        )
+    for name, parameter in named if use_muon and "stacked" not in group else ():
+        may_be_stacked = parameter.ndim == 3 and parameter.shape[2] > _LONGEST_KERNEL and "weight" not in (name or "")
+        if may_be_stacked and not is_stacked(name, parameter, group):
+            warnings.warn(
+                f"Muon takes {name or 'a weight'} of shape {tuple(parameter.shape)} for one matrix, as a Conv1d's is. "
+                "If it holds a matrix for each expert, put it in a group with stacked=True, and else stacked=False.",
+                stacklevel=2,
+            )
+            return
 
 
 def is_matrix(parameter: Tensor) -> bool:

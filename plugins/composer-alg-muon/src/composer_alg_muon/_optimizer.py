@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -13,7 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from composer_alg_muon._groups import Named, is_matrix, outer_layers, read_group, transposed_weights
+from composer_alg_muon._groups import (
+    Named,
+    is_expert_bias,
+    is_matrix,
+    is_stacked,
+    outer_layers,
+    read_group,
+    transposed_weights,
+    warn_of_shapes,
+)
 from composer_alg_muon._newton_schulz import orthogonalize
 from composer_core.algorithm import Range
 from composer_optim import adamw_update
@@ -31,7 +41,8 @@ class Muon(Optimizer):
 
     Args:
         params: ``model.named_parameters()``, ``model.parameters()``, or groups. A group may override any argument
-            but ``head_names``, and may set ``use_muon`` and ``transposed`` (weights stored as inputs by outputs).
+            but ``head_names``, and may set ``use_muon``, ``transposed`` (weights stored as inputs by outputs) and
+            ``stacked`` (weights of three axes hold a matrix for each expert).
         lr: Muon's rate. A scheduler scales it and ``adamw_lr`` alike.
         momentum: The decay of ``m``.
         nesterov: With ``False``, ``m`` itself is orthogonalised.
@@ -94,7 +105,7 @@ class Muon(Optimizer):
         parts = [
             part
             for group, named in zip(groups, members, strict=True)
-            for part in _split({**defaults, **adamw, **group}, named, outer, transposed, own=group)
+            for part in _split({**defaults, **adamw}, named, outer, transposed, own=group)
         ]
         super().__init__(parts, {**defaults, **adamw})
 
@@ -104,7 +115,7 @@ class Muon(Optimizer):
             super().add_param_group(param_group)
             return
         named = read_group(param_group)
-        for part in _split({**self.defaults, **param_group}, named, set(), transposed_weights(named), param_group):
+        for part in _split(self.defaults, named, set(), transposed_weights(named), param_group):
             super().add_param_group(part)
 
     @torch.no_grad()
@@ -113,12 +124,19 @@ class Muon(Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
             weights: list[Tensor] = []
+            experts: list[Tensor] = []
             others: list[Tensor] = []  # surgery can add a bias to a group of matrices
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    (weights if group["use_muon"] and is_matrix(parameter) else others).append(parameter)
+            for name, parameter in _members(group):
+                if parameter.grad is None:
+                    continue
+                if group["use_muon"] and is_matrix(parameter) and not is_expert_bias(name):
+                    (experts if is_stacked(name, parameter, group) else weights).append(parameter)
+                else:
+                    others.append(parameter)
             for stack in _stacks(weights):
                 self._update(stack, group)
+            for stack in _stacks(experts):
+                self._update(stack, group, stacked=True)
             adamw_update(
                 others,
                 self.state,
@@ -129,17 +147,17 @@ class Muon(Optimizer):
             )
         return loss
 
-    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        """Step weights of one shape."""
-        directions = [_whole(self._direction(weight, group)).flatten(1) for weight in weights]
-        rows, columns = directions[0].shape
+    def _update(self, weights: list[Tensor], group: dict[str, Any], stacked: bool = False) -> None:
+        """Step weights of one shape, each a matrix or, if ``stacked``, a matrix for each expert."""
+        directions = [_whole(self._direction(weight, group)).flatten(2 if stacked else 1) for weight in weights]
+        rows, columns = directions[0].shape[-2:]
         outputs, inputs = (columns, rows) if group["transposed"] else (rows, columns)
-        updates = orthogonalize(torch.stack(directions), group["ns_steps"])
+        matrices = torch.stack(directions)
+        updates = orthogonalize(matrices.flatten(0, -3), group["ns_steps"]).reshape(matrices.shape)
         rate = float(group["lr"])
         for weight, update in zip(weights, updates, strict=True):
             if group["renormalize"]:
-                norm = _whole(torch.linalg.vector_norm(weight))
-                weight.mul_(torch.where(norm > 0, math.sqrt(outputs) / norm, 1.0))
+                _renormalize(weight, math.sqrt(outputs), stacked)
             if group["weight_decay"]:
                 weight.mul_(1 - rate * group["weight_decay"])
             step = _sharded_like(update.reshape(weight.shape), weight)
@@ -157,10 +175,25 @@ class Muon(Optimizer):
         return gradient.add(buffer, alpha=group["momentum"]) if group["nesterov"] else buffer
 
 
+def _members(group: dict[str, Any]) -> Iterator[Named]:
+    names, parameters = group.get("param_names", ()), group["params"]
+    return zip(names if len(names) == len(parameters) else [None] * len(parameters), parameters, strict=True)
+
+
+def _renormalize(weight: Tensor, target: float, stacked: bool) -> None:
+    if stacked:
+        norm = torch.linalg.vector_norm(_whole(weight), dim=(1, 2), keepdim=True)
+        weight.mul_(_sharded_like(torch.where(norm > 0, target / norm, 1.0).expand(weight.shape), weight))
+    else:
+        norm = _whole(torch.linalg.vector_norm(weight))
+        weight.mul_(torch.where(norm > 0, target / norm, 1.0))
+
+
 def _split(
-    settings: dict[str, Any], named: list[Named], outer: set[Tensor], transposed: set[Tensor], own: dict[str, Any]
+    defaults: dict[str, Any], named: list[Named], outer: set[Tensor], transposed: set[Tensor], own: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Yield a group for each rule, with that rule's rate as its ``lr``. ``own`` is what the user's group set."""
+    settings = {**defaults, **own}
     _check(settings)
     parts = defaultdict(list)
     for name, parameter in named:
@@ -172,7 +205,14 @@ def _split(
     if not any(use_muon for use_muon, _, _ in parts):
         plain = {f"adamw_{key}": own[key] for key in ("lr", "weight_decay", "betas", "eps") if key in own}
         settings = {**settings, **plain, **own}
+    elif settings["lr"] != defaults["lr"] and "adamw_lr" not in own and (False, False, False) in parts:
+        warnings.warn(
+            f"A group sets lr={settings['lr']}, which holds only for its matrices: its norms, biases and embeddings "
+            f"still train at adamw_lr={settings['adamw_lr']}. Give the group an adamw_lr too.",
+            stacklevel=2,
+        )
     for (use_muon, is_transposed, is_head), members in sorted(parts.items(), reverse=True):
+        warn_of_shapes(read_group({"params": members}), use_muon, own)
         rate = settings["lr" if use_muon else "head_lr" if is_head else "adamw_lr"]
         ratio = settings["adamw_lr"] / float(rate) if use_muon and rate else 1.0
         rule = {"use_muon": use_muon, "transposed": is_transposed, "lr": rate, "adamw_ratio": ratio}
