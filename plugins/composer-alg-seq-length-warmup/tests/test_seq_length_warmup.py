@@ -1,9 +1,10 @@
 import functools
+import re
 
 import pytest
 import torch
 
-from composer import Event, Logger, State, Timestamp, Trainer
+from composer import ComposerModel, Event, Logger, State, Timestamp, Trainer
 from composer.algorithms import SeqLengthWarmup
 from composer.devices import DeviceCPU
 from composer.functional import set_batch_sequence_length
@@ -82,3 +83,30 @@ def test_the_length_is_logged_when_it_changes_and_a_resumed_run_logs_the_same(tm
     assert logged == [(0, 2, 9), (2, 4, 4), (4, 6, 3)]
     for done in 1, 2:  # the logger restores its history, and then gains the rest
         assert fit(load_path=trainer.saved_checkpoints[done - 1])[1] == logged
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"input_ids": TOKENS.flip(1), "attention_mask": TOKENS.flip(1).sign()}, "nothing but padding.*padding_side"),
+        ({"input_ids": TOKENS, "labels": TOKENS.masked_fill(torch.arange(6) < 3, -100)}, "no scored label"),
+        ((TOKENS, TOKENS.masked_fill(torch.arange(6) < 3, -100)), "no scored label"),
+        ({"input_ids": TOKENS, "attention_mask": TOKENS > 0, "labels": TOKENS.masked_fill(TOKENS == 0, -100)}, None),
+    ],
+)
+def test_a_cut_that_leaves_only_padding_or_prompts_warns_once(batch, message, recwarn):
+    class Model(ComposerModel):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, batch):
+            return self.weight
+
+        def loss(self, outputs, batch):
+            return outputs.square()
+
+    model = Model()
+    arguments = {"optimizers": torch.optim.SGD(model.parameters()), "max_duration": "4ba", "progress_bar": False}
+    Trainer(model=model, algorithms=SeqLengthWarmup(1, 2, 6, 1), train_dataloader=[batch], **arguments).fit()
+    assert [bool(re.search(message, str(one.message))) for one in recwarn] == [True] * bool(message)

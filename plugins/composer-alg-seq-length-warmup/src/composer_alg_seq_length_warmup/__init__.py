@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from composer_core.algorithm import Algorithm, Phase, Range
 from composer_core.batches import map_tensors, tensors_in
 from composer_core.event import Event
+from composer_core.hookspecs import hookimpl
 from composer_core.logger import Logger, LogsChanges
+from composer_core.stages import Microbatch
 from composer_core.state import State
 
 __all__ = ["SeqLengthWarmup", "set_batch_sequence_length"]
@@ -85,6 +88,7 @@ class SeqLengthWarmup(LogsChanges, Algorithm):
             raise ValueError(f"min_seq_length, {min_seq_length}, must not exceed max_seq_length, {max_seq_length}.")
         self.duration, self.min_seq_length, self.max_seq_length = duration, min_seq_length, max_seq_length
         self.step_size, self.truncate, self.preserve_end_of_sequence = step_size, truncate, preserve_end_of_sequence
+        self._has_warned = False
 
     @classmethod
     def applies_to(cls, model: torch.nn.Module, batch: Any) -> bool:
@@ -103,6 +107,23 @@ class SeqLengthWarmup(LogsChanges, Algorithm):
         length = self._length(state.elapsed("dur"))
         state.batch = set_batch_sequence_length(state.batch, length, self.truncate, self.preserve_end_of_sequence)
         self.log_changes(state, logger, "seq_length_warmup", curr_seq_len=length, curr_bs=len(_tokens(state.batch)))
+
+    @hookimpl
+    def shape_batch(
+        self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Microbatch]
+    ) -> Microbatch:
+        """Look at the batch while it is still on the host, and warn once if the cut will leave nothing to learn."""
+        loaded = proceed(microbatch)
+        if self.truncate and not self._has_warned:
+            length = self._length(state.elapsed("dur"))
+            if fault := _what_is_left(loaded.batch, length, state.model.ignore_index):
+                self._has_warned = True
+                warnings.warn(
+                    f"SeqLengthWarmup keeps the first {length} tokens, which in batch {int(state.timestamp.batch)} "
+                    f"leaves {fault}.",
+                    stacklevel=1,
+                )
+        return loaded
 
     def _length(self, progress: float) -> int:
         if progress >= self.duration:
@@ -124,6 +145,23 @@ def _tokens(batch: Any) -> Tensor:
     if getattr(_named(batch, "attention_mask"), "ndim", 2) != 2:
         raise ValueError("SeqLengthWarmup needs an attention_mask of shape (N, L). Build larger masks in the model.")
     return tokens
+
+
+def _what_is_left(batch: Any, length: int, ignore_index: int) -> str | None:
+    """Return what is wrong with the first ``length`` tokens, and its cure, if they are padding or not scored."""
+    mask = _named(batch, "attention_mask")
+    labels = batch[1] if type(batch) in (tuple, list) and len(batch) == 2 else _named(batch, "labels")
+    if _is_cut(mask, length) and (mask.any(1) & ~mask[:, :length].any(1)).any():
+        return "rows of nothing but padding. Pad on the right, with the tokenizer's padding_side='right'"
+    if _is_cut(labels, length) and labels.shape == _tokens(batch).shape[:2]:
+        scored = labels != ignore_index
+        if scored[:, length:].any() and not scored[:, 1:length].any():  # a causal model does not score the first
+            return "no scored label. Raise min_seq_length beyond the prompts, or leave the method out"
+    return None
+
+
+def _is_cut(field: Any, length: int) -> bool:
+    return isinstance(field, Tensor) and field.is_cpu and field.ndim == 2 and field.shape[1] > length
 
 
 def _ends(batch: Any, tokens: Tensor, length: int) -> Tensor:
