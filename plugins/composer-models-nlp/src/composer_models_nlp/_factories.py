@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from composer_models_nlp._adapters import trains, warn, with_peft
 from composer_models_nlp._metrics import (
     LanguageCrossEntropy,
     LanguagePerplexity,
@@ -50,7 +51,9 @@ def create_gpt2(
     config = _configure(transformers.GPT2Config, name, model_config)
     if config.activation_function == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function in one kernel instead of eight
-    model = _build(transformers.AutoModelForCausalLM, config, name if use_pretrained else None, gradient_checkpointing)
+    model, _ = _build(
+        transformers.AutoModelForCausalLM, config, name if use_pretrained else None, gradient_checkpointing
+    )
     model.loss_type = "ForCausalLM"  # transformers cannot tell from this class's name, and warns
     for path, parameter in model.named_parameters():
         if not bias and path.endswith(".bias"):
@@ -73,7 +76,9 @@ def create_bert_mlm(
     """Return a BERT, by default BERT-base, that predicts masked tokens. The arguments are :func:`create_gpt2`'s."""
     name = pretrained_model_name or (_BERT if use_pretrained else None)
     config = _configure(transformers.BertConfig, name, model_config)
-    model = _build(transformers.AutoModelForMaskedLM, config, name if use_pretrained else None, gradient_checkpointing)
+    model, _ = _build(
+        transformers.AutoModelForMaskedLM, config, name if use_pretrained else None, gradient_checkpointing
+    )
     return _wrap(model, tokenizer_name, [LanguageCrossEntropy(), MaskedAccuracy()], peft_config)
 
 
@@ -99,8 +104,24 @@ def create_bert_classification(
         changes.setdefault("problem_type", None)  # the saved one chose the old head's loss
     config = _configure(transformers.BertConfig, name, changes)
     auto = transformers.AutoModelForSequenceClassification
-    model = _build(auto, config, name if use_pretrained else None, gradient_checkpointing)
-    return _wrap(model, tokenizer_name, classification_metrics(num_labels), peft_config)
+    model, drawn = _build(auto, config, name if use_pretrained else None, gradient_checkpointing)
+    if peft_config is not None:
+        model = _with_peft_and_head(model, peft_config, drawn)
+    return _wrap(model, tokenizer_name, classification_metrics(num_labels), None)
+
+
+def _with_peft_and_head(model: Any, peft_config: Any, drawn: set[str]) -> Any:
+    """Add the adapter, and keep a head that was just drawn at random from being frozen with the pretrained weights."""
+    new = {key.partition(".")[0] for key in drawn} - {model.base_model_prefix}
+    adapted = with_peft(model, peft_config)
+    if heads := sorted(name for name in new if not trains(model.get_submodule(name))):
+        for name in heads:
+            model.get_submodule(name).requires_grad_(True)
+        warn(
+            f"The new head ({', '.join(heads)}) is trained beside the adapter. Checkpoints and the export hold it, but "
+            "PEFT's save_pretrained does so only with task_type='SEQ_CLS' in peft_config."
+        )
+    return adapted
 
 
 def _configure(default: Any, name: str | None, changes: Mapping[str, Any] | None) -> Any:
@@ -117,16 +138,17 @@ def _configure(default: Any, name: str | None, changes: Mapping[str, Any] | None
     return default(**changes) if name is None else transformers.AutoConfig.from_pretrained(name, **changes)
 
 
-def _build(auto: Any, config: Any, weights: str | None, gradient_checkpointing: bool) -> Any:
-    model = auto.from_config(config) if weights is None else _load(auto, config, weights)
+def _build(auto: Any, config: Any, weights: str | None, gradient_checkpointing: bool) -> tuple[Any, set[str]]:
+    """Return the model, and the names of the weights that the pretrained ones, if any, did not supply."""
+    model, drawn = (auto.from_config(config), set()) if weights is None else _load(auto, config, weights)
     if gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable()  # the second is its older name
-    return model.train()  # from_pretrained switches dropout off
+    return model.train(), drawn  # from_pretrained switches dropout off
 
 
-def _load(auto: Any, config: Any, name: str) -> Any:
-    """Return the pretrained model. A head of another size starts afresh, and any other misfit is an error."""
+def _load(auto: Any, config: Any, name: str) -> tuple[Any, set[str]]:
+    """Return the pretrained model and the names of its new weights. Only a head may be of another size."""
     model, report = auto.from_pretrained(name, config=config, ignore_mismatched_sizes=True, output_loading_info=True)
     body = f"{model.base_model_prefix}."
     if misfits := sorted(key for key, *_ in report["mismatched_keys"] if key.startswith(body)):
@@ -134,7 +156,7 @@ def _load(auto: Any, config: Any, name: str) -> Any:
             f"model_config changes the shape of pretrained weights of {name}, such as {misfits[0]}. "
             "Leave those settings out, or pass use_pretrained=False."
         )
-    return model
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
 def _wrap(model: Any, tokenizer_name: str | None, metrics: list[Any], peft_config: Any) -> HuggingFaceModel:

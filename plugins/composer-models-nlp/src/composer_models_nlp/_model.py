@@ -14,7 +14,9 @@ from composer_core.iter_helpers import by_class_name, ensure_tuple
 from composer_core.loss import soft_cross_entropy
 from composer_core.model import ComposerModel, MetricSpec
 from composer_core.targets import logits_of
-from composer_models_nlp._pretrained import describe, without_peft
+from composer_core.weights import eval_mode
+from composer_models_nlp._adapters import trains, warn, warn_of_a_frozen_head, with_peft, without_peft
+from composer_models_nlp._pretrained import describe
 from composer_models_nlp._shift import shifts_labels
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _METRIC_PACKAGES = ("torchmetrics", "composer_core", "composer_models_nlp")
+_CLASSIFICATION_METRICS = ("torchmetrics.classification", "composer_core")
 _KEYWORD_INPUTS = ("shift_labels", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
@@ -56,10 +59,17 @@ class HuggingFaceModel(ComposerModel):
                 f"HuggingFaceModel takes a transformers model, not a {type(model).__name__}. "
                 "Load one first, as in AutoModelForCausalLM.from_pretrained(name)."
             )
-        if tokenizer is not None:
-            _fit_embeddings(model, len(tokenizer), allow_embedding_resizing)
+        has_new_tokens = tokenizer is not None and _fit_embeddings(model, len(tokenizer), allow_embedding_resizing)
         base = without_peft(model)
-        self.model: Any = model if peft_config is None else _with_peft(model, peft_config)
+        self.model: Any = model if peft_config is None else with_peft(model, peft_config)
+        if self.model is not base and not base.training and hasattr(self.model, "prompt_encoder"):
+            self.model.eval()  # a learnt prompt lies beside the network, which the Trainer would take for a frozen one
+        warn_of_a_frozen_head(self.model)
+        if has_new_tokens and not trains(base.get_input_embeddings()):
+            warn(
+                "The embeddings that were added for the tokenizer's new tokens are frozen at random values. With PEFT, "
+                "name them in trainable_token_indices or modules_to_save."
+            )
         self.config, self.tokenizer, self.use_logits = base.config, tokenizer, use_logits
         self.shift_labels = shifts_labels(base) if shift_labels is None else shift_labels
         self.train_metrics = _by_name(metrics)
@@ -135,13 +145,16 @@ class HuggingFaceModel(ComposerModel):
             labels = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index) if self.shift_labels else labels
         if isinstance(outputs, (Mapping, tuple)) and _is_ready_made(metric):
             outputs = _logits(outputs)
+        if _has_classes_last(outputs, labels) and _wants_classes_second(metric):
+            outputs = outputs.movedim(-1, 1)
         metric.update(outputs, labels)
 
     def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        """Continue ``input_ids``. The other arguments are those of transformers' ``generate``."""
+        """Continue ``input_ids``, in eval mode. The other arguments are those of transformers' ``generate``."""
         if getattr(self.tokenizer, "pad_token_id", None) is not None:
             kwargs.setdefault("pad_token_id", self.tokenizer.pad_token_id)
-        return self.model.generate(input_ids=input_ids, **kwargs)
+        with eval_mode(self.model):
+            return self.model.generate(input_ids=input_ids, **kwargs)
 
     def get_metadata(self) -> dict[str, Any]:
         """Return what a checkpoint needs, beside the weights, to become a folder for ``from_pretrained``."""
@@ -175,6 +188,17 @@ def _is_ready_made(metric: Metric) -> bool:
     return all(update.__module__.partition(".")[0] in _METRIC_PACKAGES for update in updates)
 
 
+def _has_classes_last(logits: Any, labels: Any) -> bool:
+    """Whether these are logits ``(N, L, C)`` with a label for each token."""
+    return isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[:2] == getattr(labels, "shape", None)
+
+
+def _wants_classes_second(metric: Metric) -> bool:
+    """Whether it is a ready-made metric of classification, or wraps one. Those of language take the classes last."""
+    homes = (cls.__module__ for part in metric.modules() for cls in type(part).__mro__)
+    return any(home.startswith(_CLASSIFICATION_METRICS) for home in homes) and _is_ready_made(metric)
+
+
 def _by_name(metrics: Any) -> dict[str, Any]:
     if hasattr(metrics, "items"):
         return dict(metrics.items())
@@ -204,25 +228,15 @@ def _is_plain_classifier(model: Any) -> bool:
     )
 
 
-def _fit_embeddings(model: Any, tokens: int, may_resize: bool) -> None:
+def _fit_embeddings(model: Any, tokens: int, may_resize: bool) -> bool:
+    """Give the model an embedding for each token, and return whether it lacked some."""
     rows = getattr(model.config.get_text_config(), "vocab_size", tokens)
     if tokens <= rows:
-        return
+        return False
     if not may_resize:
         raise ValueError(
             f"The tokenizer has {tokens} tokens and the model only {rows} embeddings. "
             "Use the model's own tokenizer, or pass allow_embedding_resizing=True."
         )
     model.resize_token_embeddings(tokens)
-
-
-def _with_peft(model: Any, config: Any) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise ImportError("peft_config needs the peft package: pip install 'composer-models-nlp[peft]'.") from error
-    if without_peft(model) is not model:
-        raise ValueError("The model already has a PEFT adapter. Leave out peft_config.")
-    if isinstance(config, Mapping):
-        config = peft.get_peft_config({"peft_type": "LORA", **config})
-    return peft.get_peft_model(model, config)
+    return True

@@ -10,31 +10,29 @@ from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from composer_core.checkpoint import read_checkpoint
+from composer_models_nlp._adapters import WRAPPER_PREFIX, describe_adapters, with_adapters, without_peft
 
 _VERSION = 1
 _PREFIX = "model."
 _Weights = dict[str, torch.Tensor]
 
 
-def without_peft(model: Any) -> Any:
-    """Return the transformers model inside a PEFT model, or else the model itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
     """Return the model's class, its configurations and the tokenizer's files, as plain data."""
     base = without_peft(model)
     generation = getattr(base, "generation_config", None)
-    adapter = None if base is model else model.active_peft_config.to_dict()
+    adapters = describe_adapters(model)
     known = [cls.__name__ for cls in type(base).__mro__ if cls.__module__.startswith("transformers.models.")]
     return {
         "version": _VERSION,
         "class": known[0] if known else type(base).__name__,
         "config": base.config.to_json_string(use_diff=False),
         "generation_config": None if generation is None else generation.to_json_string(),
-        "adapter_config": None if adapter is None else json.dumps(adapter, default=sorted),  # it has sets
+        "adapter_config": None if base is model or adapters is None else adapters["configs"][adapters["active"][0]],
+        "adapters": adapters,
         "tokenizer": {} if tokenizer is None else _files_of(tokenizer),
     }
 
@@ -104,10 +102,12 @@ def _with_aliases(weight_set: _Weights, model: _Weights) -> _Weights:
     return {name: by_place[place] for name, place in places.items() if place in by_place}
 
 
-def _load(model: Any, weights: _Weights, averages: _Weights) -> Any:
+def _load(model: Any, weights: _Weights, averages: _Weights) -> None:
+    for tie in _ties(model):  # the user may have untied what the configuration ties
+        if weights.keys() >= set(tie) and not all(weights[name].equal(weights[tie[0]]) for name in tie[1:]):
+            _untie(model, tie)
     model.load_state_dict(weights)
     model.load_state_dict(averages, strict=False)  # apart, or a tied weight's other name would overwrite its average
-    return model
 
 
 def _stays_inside(name: str) -> bool:
@@ -130,15 +130,45 @@ def _rebuild(saved: dict[str, Any], weights: _Weights, averages: _Weights) -> An
         model.to(next(value.dtype for value in weights.values() if value.is_floating_point()))
         if saved["generation_config"] is not None:
             model.generation_config = transformers.GenerationConfig.from_dict(json.loads(saved["generation_config"]))
-        if saved["adapter_config"] is not None:
-            return _load(_adapted(model, json.loads(saved["adapter_config"])), weights, averages).merge_and_unload()
-    return _load(model, weights, averages)
+        ties = _ties(model)
+        if (adapters := _adapters_in(saved)) is None:
+            _load(model, weights, averages)
+        else:
+            model = _merged(model, adapters, weights, averages)
+    if not all(tie in _ties(model) for tie in ties):  # the configuration has one switch for all of a model's ties
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        for tie in _ties(model):
+            _untie(model, tie)
+    return model
 
 
-def _adapted(model: Any, adapter_config: dict[str, Any]) -> Any:
-    import peft
+def _adapters_in(saved: dict[str, Any]) -> Any:
+    if "adapters" in saved or saved["adapter_config"] is None:
+        return saved.get("adapters")
+    return {"configs": {"default": saved["adapter_config"]}, "active": ["default"], "is_wrapped": True}  # release 1
 
-    config = peft.get_peft_config({key: value for key, value in adapter_config.items() if key != "runtime_config"})
-    if config.is_prompt_learning:
-        raise ValueError("A learnt prompt cannot be merged into the weights. Save it with model.model.save_pretrained.")
-    return peft.get_peft_model(model, config)
+
+def _merged(model: Any, adapters: dict[str, Any], weights: _Weights, averages: _Weights) -> Any:
+    prefix = "" if adapters["is_wrapped"] else WRAPPER_PREFIX
+    model = with_adapters(model, adapters)
+    _load(model, *({prefix + name: value for name, value in one.items()} for one in (weights, averages)))
+    for tie in _ties(model):
+        if any(".base_layer." in name for name in tie):  # merging into one user of a weight would change the others
+            _untie(model, tie)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no longer tied")
+        return model.merge_and_unload()
+
+
+def _ties(model: nn.Module) -> list[list[str]]:
+    """Return the names of each parameter that has several."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [sorted(tie) for tie in names.values() if len(tie) > 1]
+
+
+def _untie(model: nn.Module, tie: list[str]) -> None:
+    for name in tie[1:]:
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, nn.Parameter(model.get_parameter(name).detach().clone()))
