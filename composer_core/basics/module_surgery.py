@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from composer_core.basics._frozen import frozen_networks, is_frozen, trains
+from composer_core.basics._messages import warn
 from composer_core.basics.hooks import call_hook
 from composer_core.basics.iter_helpers import ensure_tuple
 
@@ -35,6 +37,23 @@ def warn_no_effect(method: str, looked_for: str, cure: str) -> None:
     warnings.warn(f"{method} has no effect: the model has no {looked_for}. {cure}", NoEffectWarning, stacklevel=3)
 
 
+def warn_if_frozen(model: nn.Module, changed: Iterable[nn.Module]) -> None:
+    """Say so if ``changed`` has layers of a network that is frozen and in eval mode, beside others that train."""
+    _warn_of_overlap(_frozen_layers(model), set(changed))
+
+
+def _frozen_layers(model: nn.Module) -> dict[str, set[nn.Module]]:
+    return {name: set(network.modules()) for name, network in frozen_networks(model)} if trains(model) else {}
+
+
+def _warn_of_overlap(frozen: Mapping[str, set[nn.Module]], changed: set[nn.Module]) -> None:
+    if names := [name for name, layers in frozen.items() if layers & changed]:
+        warn(
+            f"Surgery changes {names[0]}, which is frozen and in eval mode, so it may no longer compute what it was "
+            "trained to. To leave it alone, call the method's function on the part of the model that trains."
+        )
+
+
 def taught_policies(method: str, **settings: Any) -> dict[Any, ReplacementFunction]:
     """Return the policies that installed packages add to ``method``, called as ``policy(layer, index, **settings)``."""
     tables = call_hook("surgery_policies", method=method)
@@ -55,6 +74,8 @@ def replace_module_classes(
     module: nn.Module,
     policies: Mapping[Any, ReplacementFunction],
     optimizers: Optimizers = None,
+    *,
+    same_in_eval: bool = False,
 ) -> dict[nn.Module, nn.Module]:
     """Replace modules below ``module``, in place, and return each old one's replacement.
 
@@ -63,6 +84,7 @@ def replace_module_classes(
         policies: By class, a function of a module and its index among that class's instances, which returns the
             replacement or ``None``. A replacement may contain the old module or reuse its parameters.
         optimizers: Optimizers that already hold the model's parameters.
+        same_in_eval: Whether the replacements compute the same in eval mode. If not, changing a frozen network warns.
 
     A replacement inherits the old module's mode, hooks, device, dtype, memory format, frozen state and optimizer
     groups. But what it adds beside all of the old parameters, as an adapter does, trains even if those are frozen.
@@ -91,7 +113,10 @@ def replace_module_classes(
             if child in replaced:
                 setattr(parent, name, replaced[child])
 
+    frozen = {} if same_in_eval else _frozen_layers(module)
     visit(module)
+    _warn_of_overlap(frozen, set(replaced))
+    _warn_of_lazy_layers(module, tuple(kind for kind in policies if kind is not nn.Module))
     in_use = set(module.parameters())
     for optimizer, (old, new) in itertools.product(ensure_tuple(optimizers), replaced.items()):
         _hand_over(optimizer, dict(old.named_parameters()), dict(new.named_parameters()), in_use)
@@ -99,15 +124,19 @@ def replace_module_classes(
     return replaced
 
 
-def _is_frozen(module: nn.Module) -> bool:
-    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+def _warn_of_lazy_layers(model: nn.Module, classes: tuple[Any, ...]) -> None:
+    for name, layer in model.named_modules():
+        final = getattr(layer, "cls_to_become", None) if isinstance(layer, nn.modules.lazy.LazyModuleMixin) else None
+        if final is not None and issubclass(final, classes):
+            warn(f"Surgery passes over lazy layers such as {name}, which have no size yet. Run one batch first.")
+            return
 
 
 def _train_adapters(replaced: Mapping[nn.Module, nn.Module], optimizers: Sequence[Optimizer]) -> None:
     """Give the first optimizer what was added to frozen modules that no optimizer holds."""
     held = {parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]}
     for old, new in replaced.items():
-        if optimizers and _is_frozen(old):
+        if optimizers and is_frozen(old):
             added = {name: one for name, one in new.named_parameters() if one.requires_grad and one not in held}
             _hand_over(optimizers[0], {}, added, frozenset())
 
@@ -118,7 +147,7 @@ def _inherit(new: nn.Module, old: nn.Module, model: nn.Module) -> nn.Module:
         if layer not in kept_modules:
             layer.training = old.training
     like = next((t for t in itertools.chain(old.parameters(), model.parameters()) if t.is_floating_point()), None)
-    frozen = _is_frozen(old) and not set(old.parameters()) <= set(new.parameters())
+    frozen = is_frozen(old) and not set(old.parameters()) <= set(new.parameters())
     channels_last = any(_is_channels_last(parameter) for parameter in old.parameters())
     for layer in new.modules():
         for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:

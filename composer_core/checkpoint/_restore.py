@@ -81,6 +81,15 @@ class Restoration:
             surgery.append(given or _rebuild(record))
         return list(algorithms) if len(surgery) + len(rest) == len(algorithms) else surgery + rest
 
+    def spared(self, teachers: Sequence[str]) -> list[str]:
+        """Return the modules that the saved surgery left alone, with those ``teachers`` that were not saved."""
+        records = [record for record in self._saved.get("surgery", ()) if record["name"] not in self._excluded]
+        if not records:
+            return list(teachers)
+        weights = self._saved.get("model", ())
+        unsaved = [name for name in teachers if not any(key.startswith(f"{name}.") for key in weights)]
+        return sorted({*records[0].get("spared", ()), *unsaved})
+
     def apply(self, state: State) -> None:
         """Restore the run. What belongs to a fit waits in the state's progress until there is one."""
         contents, self._whole = {**self._whole, "state": laid_out(self._saved, self._shards, state)}, {}

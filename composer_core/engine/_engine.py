@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
+from composer_core.basics._frozen import hidden
 from composer_core.basics._messages import warn
 from composer_core.basics.iter_helpers import by_class_name, ensure_tuple
 from composer_core.basics.reproducibility import derive_seed, seed_context
@@ -174,6 +175,8 @@ class Engine:
         apply = self.timed(f"{name}/{event}", "algorithm", algorithm.apply)
         if event is Event.INIT:  # new layers start from the method's own stream, alike on all ranks
             apply = seed_context(derive_seed(self.state.seed, name))(apply)
+            if algorithm.required_on_load():
+                apply = hidden(self.state.model, self.state._teachers)(apply)
         key, traces = f"{name}/{event.name}", self._traces[event]
 
         @hookimpl

@@ -100,6 +100,7 @@ class State:
         self.parallelism = Parallelism()
         self.profiler: Any = None
         self._progress = Progress()
+        self._teachers: list[str] = []  # the modules that methods which rebuild the model do not see
 
         self.timestamp = self.previous_timestamp = Timestamp()
         self.eval_timestamp = self.predict_timestamp = Timestamp()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from composer_core.basics._messages import warn
 from composer_core.basics._tensors import named_tensors, plain_name
 from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.engine._buffers import find_singular_vectors, quantization_ranges_kept, spectral_norms, vectors_of
 from composer_core.engine._claims import claims_on, resolve
 
 if TYPE_CHECKING:
@@ -21,18 +22,21 @@ __all__ = [
     "eval_mode",
     "evaluation_weights",
     "fresh_batch_norm",
+    "fresh_spectral_norm",
     "lent",
     "named_tensors",
     "plain_name",
     "preserved",
     "refresh_batch_norm",
+    "refresh_spectral_norm",
+    "singular_vectors",
 ]
 
 
 @contextlib.contextmanager
 def preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Put the values of ``tensors`` back exactly when the block ends."""
-    backups = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    """Put the values of ``tensors`` back exactly when the block ends. A lazy layer's have none yet."""
+    backups = [(tensor, tensor.detach().clone()) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
     try:
         yield
     finally:
@@ -88,6 +92,27 @@ def fresh_batch_norm(state: State, num_batches: int) -> Iterator[None]:
         yield
 
 
+def singular_vectors(model: nn.Module) -> list[str]:
+    """Return the names of the buffers in which torch's spectral normalisation keeps its singular vectors."""
+    vectors = {vector for layer in model.modules() for vector in vectors_of(layer)}
+    return [name for name, tensor in named_tensors(model).items() if tensor in vectors] if vectors else []
+
+
+def refresh_spectral_norm(model: nn.Module, changed: Iterable[Tensor], iterations: int = 50) -> None:
+    """Find anew the singular vectors of any spectrally normalised weights among those that were overwritten."""
+    for layer in spectral_norms(model, changed):
+        with eval_mode(layer):
+            find_singular_vectors(layer, iterations)
+
+
+@contextlib.contextmanager
+def fresh_spectral_norm(model: nn.Module, changed: Collection[Tensor]) -> Iterator[None]:
+    """Give lent weights singular vectors of their own for a block, where they are spectrally normalised."""
+    with preserved(vector for layer in spectral_norms(model, changed) for vector in vectors_of(layer)):
+        refresh_spectral_norm(model, changed)
+        yield
+
+
 @contextlib.contextmanager
 def lent(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Give a model other values for some of its :func:`named_tensors`, for a block."""
@@ -96,7 +121,8 @@ def lent(model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[None]:
         with torch.no_grad():
             for name, tensor in weights.items():
                 own[name].copy_(tensor)
-        yield
+        with fresh_spectral_norm(model, [own[name] for name in weights]):
+            yield
 
 
 @contextlib.contextmanager
@@ -111,7 +137,8 @@ def evaluation_weights(state: State) -> Iterator[None]:
         name = state.eval_weights
         return contextlib.nullcontext() if name is None else lent(state.model, state.weight_sets[name])
 
-    with _optimizers_in_eval_mode(state), resolve(state, "lend_weights", lend_named_set)():
+    lend = resolve(state, "lend_weights", lend_named_set)
+    with _optimizers_in_eval_mode(state), lend(), quantization_ranges_kept(state.model):
         yield
 
 
@@ -123,9 +150,11 @@ def _optimizers_in_eval_mode(state: State) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers:
             if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
-                stack.enter_context(preserved(p for group in optimizer.param_groups for p in group["params"]))
+                parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+                stack.enter_context(preserved(parameters))
                 optimizer.eval()
                 stack.callback(optimizer.train)
+                stack.enter_context(fresh_spectral_norm(state.model, parameters))
         if state.eval_weights is None:
             batches = max((getattr(optimizer, "batch_norm_batches", 0) for optimizer in optimizers), default=0)
             stack.enter_context(fresh_batch_norm(state, batches))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import numbers
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -69,8 +70,24 @@ class Snapshot:
 
     def __init__(self, model: torch.nn.Module, participants: Iterable[Serializable] = ()) -> None:
         self._model, self._rng = model, get_rng_state()
-        self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        self._buffers: dict[str, torch.Tensor] = {}
+        for name, buffer in model.named_buffers():
+            if torch.nn.parameter.is_lazy(buffer):
+                self._copy_once_built(name)
+            else:
+                self._buffers[name] = buffer.clone()
         self._states = [(one, copy.deepcopy(state)) for one in participants if (state := one.state_dict())]
+
+    def _copy_once_built(self, name: str) -> None:
+        """Copy a lazy layer's buffer between the hook that gives it its first value and the pass that changes it."""
+        (path, _, attribute), copies = name.rpartition("."), self._buffers
+
+        def copy_buffer(layer: torch.nn.Module, inputs: Any) -> None:
+            copies[name] = layer.get_buffer(attribute).clone()
+            handle.remove()
+
+        handle = self._model.get_submodule(path).register_forward_pre_hook(copy_buffer)
+        weakref.finalize(self, handle.remove)  # the pass may not use the layer
 
     @torch.no_grad()
     def restore_buffers(self) -> None:

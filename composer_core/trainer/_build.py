@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from composer_core.basics import discovery, dist
+from composer_core.basics._frozen import teachers
 from composer_core.basics._messages import warn
 from composer_core.basics.file_helpers import format_name
 from composer_core.basics.hooks import call_hook
@@ -173,6 +174,14 @@ def choose_parallelism(config: Mapping[str, Any] | None, strategy: DDPSyncStrate
         return parallelism
     data_parallel = DataParallel(strategy, config.get("ddp"))
     return data_parallel if dist.get_world_size() > 1 else Parallelism()
+
+
+def teachers_to_spare(state: State, restoration: Restoration | None) -> list[str]:
+    """Return the modules that surgery leaves alone. A checkpoint decides, since its weights must fit."""
+    if not any(algorithm.required_on_load() for algorithm in state.algorithms):
+        return []
+    found = list(teachers(state.model))
+    return found if restoration is None else restoration.spared(found)
 
 
 def place_model(state: State, parallelism: Parallelism) -> None:

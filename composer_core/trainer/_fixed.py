@@ -6,6 +6,7 @@ from typing import Any
 
 from composer_core.basics.iter_helpers import ensure_tuple
 from composer_core.engine.state import State
+from composer_core.trainer._parameters import ParameterChecks
 
 _CURES = {
     "model": "Change its layers in place with module_surgery, or build a new Trainer.",
@@ -16,10 +17,10 @@ _CURES = {
 
 
 class Fixed:
-    """Attributes of the state from which parts of the Trainer were built."""
+    """Attributes of the state from which parts of the Trainer were built, and the ``parameters``, which may change."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self.parameters = state, ParameterChecks(state)
         self._held: dict[str, tuple[Any, ...]] = {}
 
     def _objects(self, name: str) -> tuple[Any, ...]:

@@ -67,6 +67,7 @@ class Loop:
                 self._evaluations.run_due(_EPOCH_END)
                 self._on.epoch_checkpoint()
                 self._leave_if_interrupted()
+            self._fixed.parameters.check()
             self._evaluations.run_final()
             self._on.fit_end()
             self._leave_if_interrupted()
@@ -75,6 +76,7 @@ class Loop:
         """Train on the rest of an epoch, and return whether its data ran out."""
         state, on = self._state, self._on
         self._fixed.check()
+        self._fixed.parameters.check()
         batches = self._data.feed.batches(int(state.timestamp.epoch), skip=self._batch_in_epoch)
         while not self._should_stop():
             if (batch := self._fetch(batches)) is None:

@@ -176,6 +176,7 @@ class Trainer:
         )
         state.scale_schedule_ratio, state.parallelism = scale_schedule_ratio, parallelism
         state.named_optimizers = dict(optimizers) if isinstance(optimizers, dict) else {}
+        state._teachers = _build.teachers_to_spare(state, restoration)
         if profiler is not None:
             profiler.bind_to_state(state)
         state.callbacks = _build.in_running_order(state.callbacks)

@@ -101,3 +101,28 @@ def test_compute_ema_averages_weights_and_statistics_and_copies_other_buffers():
     compute_ema(model, average, 0.75)
     expected = {k: 0.75 * old[k] + 0.25 * new[k] if new[k].is_floating_point() else new[k] for k in new}
     torch.testing.assert_close(average.state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [({}, "99%"), ({"smoothing": 0.9}, "35%"), ({"half_life": "1ba", "update_interval": "3ep"}, "100%")],
+)
+@pytest.mark.parametrize("is_sized", [True, False])
+def test_an_average_that_stays_near_its_first_weights_warns_once_and_early_if_it_can(settings, share, is_sized):
+    class Stream:
+        def __iter__(self):
+            return iter(BATCHES)
+
+    class Told(Callback):
+        def before_forward(self, state, logger):
+            self.early = getattr(self, "early", len(caught))
+
+    with pytest.warns(UserWarning, match=f"{share} the weights that it started from.*half_life='0.03dur'") as caught:
+        fit(EMA(**settings), train_dataloader=BATCHES if is_sized else Stream(), callbacks=(told := Told()))
+    assert len(caught) == 1 and (told.early or not is_sized)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("settings", [{"half_life": "3ba"}, {"smoothing": 0.7}, {"ema_start": "3ep"}])
+def test_an_average_that_keeps_up_or_never_starts_does_not_warn(settings):
+    assert fit(EMA(**settings)).state.timestamp.batch == 10

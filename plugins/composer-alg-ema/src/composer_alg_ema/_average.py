@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from composer_core.weights import named_tensors
+from composer_core.weights import named_tensors, refresh_spectral_norm, singular_vectors
 
 
 def check_smoothing(smoothing: float) -> None:
@@ -18,19 +18,31 @@ def _is_statistic(name: str) -> bool:
     return name.endswith(("running_mean", "running_var"))
 
 
+def drop_stale(average: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Remove from a weight set what the model has lost or now has in another shape, and return the set."""
+    _drop_stale(average, named_tensors(model))
+    return average
+
+
+def _drop_stale(average: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    for name in [name for name, old in average.items() if name not in own or own[name].size() != old.size()]:
+        del average[name]
+
+
 @torch.no_grad()
 def update_average(average: dict[str, Tensor], model: nn.Module, share: float) -> None:
     """Set a weight set to ``(1 - share) * average + share * model``, in place. For authors of averaging methods.
 
     It covers the trainable parameters and the normalisation statistics. Any that it lacks start as copies, in at
-    least float32, since a small share would be lost to rounding in half precision.
+    least float32, since a small share would be lost to rounding in half precision. So does one whose shape has changed.
     """
-    olds, news = [], []
-    for name, tensor in named_tensors(model).items():
+    olds, news, own = [], [], named_tensors(model)
+    _drop_stale(average, own)
+    for name, tensor in own.items():
         if name in average:
             olds.append(average[name])
             news.append(tensor.to(average[name].dtype))
-        elif tensor.requires_grad or _is_statistic(name):
+        elif (tensor.requires_grad or _is_statistic(name)) and not nn.parameter.is_lazy(tensor):
             average[name] = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
     for kind in {type(old) for old in olds}:  # one call cannot take both sharded and whole tensors
         chosen = [index for index, old in enumerate(olds) if type(old) is kind]
@@ -47,8 +59,11 @@ def compute_ema(model: nn.Module, ema_model: nn.Module, smoothing: float = 0.99)
     own, averaged = named_tensors(model), named_tensors(ema_model)
     if different := own.keys() ^ averaged.keys():
         raise ValueError(f"Only one of the models has {min(different)}. Make ema_model with copy.deepcopy(model).")
+    vectors = singular_vectors(ema_model)
     for name, tensor in averaged.items():
         if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _is_statistic(name)):
             tensor.lerp_(own[name].to(tensor), 1 - smoothing)
-        else:
+        elif name not in vectors:
             tensor.copy_(own[name])
+    if vectors:  # they follow the average, which needs few iterations while it moves slowly
+        refresh_spectral_norm(ema_model, averaged.values(), iterations=1 + round(50 * (1 - smoothing)))

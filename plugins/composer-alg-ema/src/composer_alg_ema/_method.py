@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_alg_ema._average import check_smoothing, update_average
+from composer_alg_ema._average import check_smoothing, drop_stale, update_average
+from composer_core import dist
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
 from composer_core.hookspecs import hookimpl
@@ -17,10 +19,11 @@ from composer_core.interval import Interval
 from composer_core.logger import Logger
 from composer_core.state import State
 from composer_core.time import Time, TimeLike, TimeUnit
-from composer_core.weights import lent, named_tensors
+from composer_core.weights import lent, named_tensors, refresh_spectral_norm, singular_vectors
 
 _NAME = "EMA"
 _DEFAULT_HALF_LIFE = "1000ba"
+_TOO_MUCH = 0.1  # of the final average, for the weights that it started from
 
 
 class EMA(Algorithm):
@@ -33,7 +36,7 @@ class EMA(Algorithm):
         update_interval: The time between updates. By default an epoch if ``half_life`` is in epochs, else a batch.
     """
 
-    events = (Event.AFTER_LOAD, Event.FIT_START, Event.BATCH_END, Event.EPOCH_END)
+    events = (Event.AFTER_LOAD, Event.FIT_START, Event.BATCH_END, Event.EPOCH_END, Event.FIT_END)
     phase = Phase.AVERAGE
     search_space = {"half_life": ["0.01dur", "0.03dur", "0.1dur"], "ema_start": ["0.5dur"]}
 
@@ -59,11 +62,15 @@ class EMA(Algorithm):
         self._clock: dict[str, float] = {}  # the readings at the last update, by unit
         self._average: dict[str, Tensor] = {}
         self._set_aside: dict[str, Tensor] = {}
+        self._first_share = 0.0  # of the weights that the average started from, while a warning may still be due
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Start the average or update it, when either is due."""
         if event is Event.AFTER_LOAD:
             self._average, self._set_aside = state.weight_sets.get(_NAME, {}), {}
+            return
+        if event is Event.FIT_END:
+            self._warn_of_lag(self._first_share if _NAME in state.weight_sets else 0.0)
             return
         if event is Event.FIT_START:
             self._begin_fit(state)
@@ -73,14 +80,18 @@ class EMA(Algorithm):
                 self._update(state, 1.0)
         elif self._interval.due(state, event):
             is_skipped = event is Event.BATCH_END and state.update_skipped
-            self._update(state, None if is_skipped else 1 - self._kept(state))
+            kept = 1.0 if is_skipped else self._kept(state)
+            self._first_share *= kept
+            self._update(state, None if is_skipped else 1 - kept)
 
     @hookimpl
     def lend_weights(
         self, state: State, proceed: Callable[[], AbstractContextManager[Any]]
     ) -> AbstractContextManager[Any]:
         """Lend the average once it has started, unless ``state.eval_weights`` was set to something else."""
-        return lent(state.model, state.weight_sets[_NAME]) if state.eval_weights == _NAME else proceed()
+        if state.eval_weights != _NAME:
+            return proceed()
+        return lent(state.model, drop_stale(state.weight_sets[_NAME], state.model))
 
     def _begin_fit(self, state: State) -> None:
         self.get_training_model(state.model)
@@ -89,6 +100,37 @@ class EMA(Algorithm):
             self._half_life(state)
         now = _readings(state)
         self._clock = {unit: min(then, now[unit]) for unit, then in self._clock.items()}  # after reset_time
+        if _NAME not in state.weight_sets:
+            self._first_share = 1.0
+            self._warn_of_lag(self._forecast(state))
+
+    def _forecast(self, state: State) -> float:
+        """Return the share that the first weights will have when the fit ends, or 0 if only the run will tell."""
+        try:
+            start, interval = (
+                state.convert(time, TimeUnit.DURATION) for time in (self.ema_start, self.update_interval)
+            )
+            half_life = 0.0 if self.half_life is None else state.convert(self.half_life, TimeUnit.DURATION)
+        except ValueError:
+            return 0.0
+        left = 1 - max(start, state.elapsed(TimeUnit.DURATION))
+        if left <= 0:
+            return 0.0
+        kept = 0.5 ** (interval / half_life) if self.smoothing is None else self.smoothing
+        return float(kept ** int(left / interval + 1e-9))
+
+    def _warn_of_lag(self, share: float) -> None:
+        if share <= _TOO_MUCH:
+            return
+        self._first_share = 0.0
+        setting = f"smoothing={self.smoothing}" if self.half_life is None else f"half_life='{self.half_life}'"
+        if dist.get_global_rank() == 0:
+            warnings.warn(
+                f"With {setting} and update_interval='{self.update_interval}', EMA's average at the end of this fit is "
+                f"{share:.0%} the weights that it started from, and evaluation and export use it. Choose a half-life "
+                "that is short beside the run, such as half_life='0.03dur'.",
+                stacklevel=1,
+            )
 
     def _half_life(self, state: State) -> tuple[float, TimeUnit]:
         assert self.half_life is not None
@@ -112,17 +154,20 @@ class EMA(Algorithm):
         """Put the average into ``model`` and return it. :meth:`get_training_model`, or the next fit, undoes that."""
         if not self._average:
             raise RuntimeError(f"There is no average yet. It starts at {self.ema_start} of a fit.")
-        own = named_tensors(model)
-        self._set_aside = self._set_aside or {name: own[name].clone() for name in self._average}
-        for name, tensor in self._average.items():
+        own, average = named_tensors(model), drop_stale(dict(self._average), model)
+        if not average:
+            raise ValueError("This model has none of the averaged weights. Pass the Trainer's model, or a copy of it.")
+        self._set_aside = self._set_aside or {name: own[name].clone() for name in (*average, *singular_vectors(model))}
+        for name, tensor in average.items():
             own[name].copy_(tensor)
+        refresh_spectral_norm(model, (own[name] for name in average))
         return model
 
     @torch.no_grad()
     def get_training_model(self, model: nn.Module) -> nn.Module:
         """Give ``model`` its own weights back after :meth:`get_ema_model`, and return it."""
         own = named_tensors(model)
-        for name, tensor in self._set_aside.items():
+        for name, tensor in drop_stale(self._set_aside, model).items():
             own[name].copy_(tensor)
         self._set_aside = {}
         return model

@@ -36,7 +36,7 @@ def apply_ghost_batchnorm(model: nn.Module, ghost_batch_size: int = 32, optimize
 
     policies = taught_policies("GhostBatchNorm", ghost_batch_size=ghost_batch_size)
     policies.setdefault(tuple(TWINS), twin)
-    if not replace_module_classes(model, policies, optimizers):
+    if not replace_module_classes(model, policies, optimizers, same_in_eval=True):
         warn_no_effect("GhostBatchNorm", "plain BatchNorm1d, BatchNorm2d or BatchNorm3d", HOW_TO_REGISTER)
 
 

@@ -140,7 +140,7 @@ def _replace(model: nn.Module, p: float, sigma: int, tau: int, seed: int, total_
 
     policies = taught_policies("GyroDropout", make_layer=make_layer)
     policies.setdefault(nn.Dropout, lambda old, index: make_layer(index, old.p) if _is_active_dropout(old) else None)
-    if not replace_module_classes(model, policies):
+    if not replace_module_classes(model, policies, same_in_eval=True):
         warn_no_effect("GyroDropout", "Dropout layer with a rate above 0", HOW_TO_REGISTER)
 
 

@@ -60,7 +60,7 @@ def replace_norms(
 
     policies = taught_policies(method)
     policies.setdefault(kind, policy)
-    if not replace_module_classes(model, policies, optimizers):
+    if not replace_module_classes(model, policies, optimizers, same_in_eval=True):
         warn_no_effect(method, f"plain {kind.__name__}", HOW_TO_REGISTER)
 
 

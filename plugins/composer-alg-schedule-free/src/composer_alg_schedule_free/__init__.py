@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from composer_core.algorithm import Range
 from composer_core.hookspecs import hookimpl
 from composer_core.state import State
-from composer_core.weights import fresh_batch_norm, preserved
+from composer_core.weights import fresh_batch_norm, fresh_spectral_norm, preserved
 
 __all__ = ["ScheduleFreeAdamW"]
 
@@ -95,10 +95,11 @@ class ScheduleFreeAdamW(Optimizer):
     ) -> Iterator[None]:
         """Lend ``x``, with BatchNorm statistics of its own unless a weight set is lent on top of it."""
         batches = self.batch_norm_batches if state.eval_weights is None else 0
-        with preserved(parameter for group in self.param_groups for parameter in group["params"]):
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        with preserved(parameters):
             self.eval()
             try:
-                with proceed(), fresh_batch_norm(state, batches):
+                with fresh_spectral_norm(state.model, parameters), proceed(), fresh_batch_norm(state, batches):
                     yield
             finally:
                 self.train()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_alg_ema import update_average
+from composer_alg_ema import drop_stale, update_average
 from composer_core import weights
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
@@ -107,7 +107,9 @@ class SWA(Algorithm):
         self, state: State, proceed: Callable[[], AbstractContextManager[Any]]
     ) -> AbstractContextManager[Any]:
         """Lend the average until it is adopted, unless ``state.eval_weights`` was set to something else."""
-        return weights.lent(state.model, state.weight_sets[_NAME]) if state.eval_weights == _NAME else proceed()
+        if state.eval_weights != _NAME:
+            return proceed()
+        return weights.lent(state.model, drop_stale(state.weight_sets[_NAME], state.model))
 
     def _begin_fit(self, state: State) -> None:
         self._interval.check(state)
@@ -135,9 +137,10 @@ class SWA(Algorithm):
 
     @torch.no_grad()
     def _adopt(self, state: State) -> None:
-        own, average = weights.named_tensors(state.model), state.weight_sets[_NAME]
+        own, average = weights.named_tensors(state.model), drop_stale(state.weight_sets[_NAME], state.model)
         for name, tensor in average.items():
             own[name].copy_(tensor)
+        weights.refresh_spectral_norm(state.model, (own[name] for name in average))
         if not weights.refresh_batch_norm(state, self.batch_norm_batches):
             warnings.warn(
                 "SWA cannot read a stream twice, so BatchNorm keeps the mean of its sampled statistics. End SWA before "

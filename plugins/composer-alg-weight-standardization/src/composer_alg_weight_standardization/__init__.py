@@ -16,6 +16,7 @@ from composer_core.module_surgery import (
     adapted_modules,
     replace_module_classes,
     taught_policies,
+    warn_if_frozen,
     warn_no_effect,
 )
 from composer_core.state import State
@@ -51,6 +52,7 @@ def apply_weight_standardization(module: nn.Module, n_last_layers_ignore: int = 
     taught = replace_module_classes(module, taught_policies("WeightStandardization"))
     convs = _convs(module)
     convs = [conv for conv in convs[: max(0, len(convs) - n_last_layers_ignore)] if _needs_standardizing(conv)]
+    warn_if_frozen(module, convs)
     for conv in convs:
         parametrize.register_parametrization(conv, "weight", WeightStandardizer())
     if not (convs or taught):
@@ -95,6 +97,10 @@ def _convs(model: nn.Module) -> list[Any]:
 def _needs_standardizing(conv: Any) -> bool:
     if any(isinstance(part, WeightStandardizer) for part in conv.modules()):
         return False
+    if nn.parameter.is_lazy(conv._parameters.get("weight")):
+        raise ValueError(
+            "WeightStandardization needs a lazy convolution's size. Run one batch through the model first."
+        )
     return conv.weight.shape[1:].numel() > 1  # a filter of one number would become zero
 
 

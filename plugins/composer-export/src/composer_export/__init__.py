@@ -55,7 +55,7 @@ def _export(
     tolerance: float = 1e-3,
     **options: Any,
 ) -> str:
-    model = copy.deepcopy(model).cpu().requires_grad_(False)
+    model = _copy(model).cpu().requires_grad_(False)
     for transform in transforms or ():
         model = transform(model)
     batch = _traceable(_batch_in(sample_input))
@@ -73,6 +73,12 @@ def _export(
     folder.store(name, write_and_check)
     folder.flush()
     return folder.location(name)
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """Return a deep copy, also where a hook such as pruning's has left a computed weight, which torch will not copy."""
+    computed = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+    return copy.deepcopy(model, {id(one): one.detach().clone() for one in computed if not one.is_leaf})
 
 
 def _traceable(batch: Any) -> Any:
