@@ -51,5 +51,13 @@ class ExtensionHooks:
         """Write ``model``, which is in eval mode and holds its evaluation weights, and return where it went."""
 
     @hookspec
+    def batch_type(self, kind: type) -> Any:
+        """Return the ``BatchType`` of a class in a batch. ``dict`` is asked for only if a batch's fields disagree."""
+
+    @hookspec(firstresult=True)
+    def adapt_loader(self, loader: Any) -> Any:
+        """Return the ``LoaderAdapter`` that says how another library's dataloader is sharded and resumed."""
+
+    @hookspec
     def surgery_policies(self, method: str) -> Mapping[Any, Callable[..., Any]] | None:
         """Teach the method of this registered name new layer classes. Its README gives the keys and the callables."""

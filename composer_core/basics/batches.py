@@ -1,13 +1,14 @@
 """The one traversal of batches: count, split, move, and read or replace a field.
 
 A batch is any nesting of tensors, tuples, named tuples, lists, mappings and dataclasses. Every function keeps those
-types and leaves the batch that it was given unchanged.
+types and leaves the batch that it was given unchanged. A :class:`BatchType` teaches them another class.
 """
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,9 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from composer_core.basics._batch_types import PLAIN, BatchType, batch_types, rows_of_tensor
+
+__all__ = [
+    *("BatchType", "Rows", "copy_containers", "count_samples", "get_field", "map_tensors", "replace_field"),
+    *("select_rows", "split_batch", "tensors_in"),
+]
+
 Key = int | str | slice | Callable[..., Any] | tuple[Callable[..., Any], Callable[..., Any]]
 _ARRAYS = (Tensor, np.ndarray)
 _CURE = "Give DataSpec(dataloader, get_num_samples_in_batch=..., split_batch=...) to say how to count and split it."
+_HOOK = "Install composer-interop, provide the batch_type hook, or give DataSpec(dataloader, split_batch=...)."
 
 
 class Rows(list[Any]):
@@ -53,10 +62,17 @@ def _rebuild(node: Any, fields: dict[Any, Any]) -> Any:
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
     """Return ``batch`` with ``function`` applied to each of its tensors."""
+    kind = type(batch)
+    if kind is Tensor:
+        return function(batch)
+    if kind is tuple or kind is list:
+        return kind([map_tensors(function, item) for item in batch])
+    if kind not in PLAIN and not torch.compiler.is_dynamo_compiling():
+        for known in batch_types(kind):
+            if (mapped := known.map_tensors(function, batch)) is not NotImplemented:
+                return mapped
     if isinstance(batch, Tensor):
         return function(batch)
-    if type(batch) in (tuple, list):
-        return type(batch)([map_tensors(function, item) for item in batch])
     fields = _fields(batch)
     if fields is None:
         return batch
@@ -81,6 +97,15 @@ def _is_array(node: Any) -> bool:
     return isinstance(node, _ARRAYS) and node.ndim > 0
 
 
+def _known(node: Any, dicts_too: bool = False) -> tuple[BatchType, int] | None:
+    """Return the :class:`BatchType` that counts ``node``, with its count."""
+    if type(node) not in PLAIN or (dicts_too and type(node) is dict):
+        for known in batch_types(type(node)):
+            if (count := known.count(node)) is not None:
+                return known, count
+    return None
+
+
 def _is_sequence(node: Any) -> bool:
     return isinstance(node, (list, tuple)) and not hasattr(node, "_make") and len(node) > 0
 
@@ -90,29 +115,33 @@ def _surely_rows(node: Any) -> bool:
     if isinstance(node, Rows):
         return True
     return _is_sequence(node) and (
-        all(not _is_array(item) and _fields(item) is None for item in node)
+        all(not _is_array(item) and _fields(item) is None and not _known(item) for item in node)
         or all(isinstance(item, Mapping) for item in node)
     )
 
 
 def _row_fields(
-    node: Any, size: int | None, beside_arrays: bool = True, path: tuple[Any, ...] = ()
+    node: Any, size: int | None, dicts_too: bool, beside_arrays: bool = True, path: tuple[Any, ...] = ()
 ) -> dict[tuple[Any, ...], int]:
     """Return the length of each field that has one row per sample, by its path.
 
     A nested list of tensors may be fields (several views of each sample) or rows (ragged targets). It is passed over
     while ``size`` is unknown, and afterwards taken for rows if it does not fit as fields or no array gave the size.
     """
-    fields = None if _is_array(node) else _fields(node)
+    if known := _known(node, dicts_too):
+        return {path: known[1]}
+    if _is_array(node):
+        return {path: node.shape[0]}
+    fields = _fields(node)
     is_pair_of_records = not path and type(node) is not Rows and next(tensors_in(node), None) is not None
-    if _is_array(node) or (_surely_rows(node) and not is_pair_of_records):
+    if _surely_rows(node) and not is_pair_of_records:
         return {path: len(node)}
     if fields is None or (path and size is None and _is_sequence(node)):
         return {}
     found = {
         at: n
         for key, value in fields.items()
-        for at, n in _row_fields(value, size, beside_arrays, (*path, key)).items()
+        for at, n in _row_fields(value, size, dicts_too, beside_arrays, (*path, key)).items()
     }
     may_be_rows = path and _is_sequence(node) and len(node) == size
     if may_be_rows and (set(found.values()) != {size} or not beside_arrays):
@@ -120,18 +149,22 @@ def _row_fields(
     return found
 
 
-def _layout(batch: Any) -> tuple[int, set[tuple[Any, ...]]]:
+def _layout(batch: Any, dicts_too: bool = False) -> tuple[int, set[tuple[Any, ...]]]:
     """Return the number of samples, and the paths of the fields that have a row for each."""
-    found = _row_fields(batch, size=None)
+    found = _row_fields(batch, None, dicts_too)
     if found:
-        found = _row_fields(batch, next(iter(found.values())), any(_is_array(_at(batch, path)) for path in found))
+        nodes = (_at(batch, path) for path in found)
+        beside_arrays = any(_is_array(node) or _known(node, dicts_too) for node in nodes)
+        found = _row_fields(batch, next(iter(found.values())), dicts_too, beside_arrays)
     else:
-        found = _row_fields(batch, size=-1)
+        found = _row_fields(batch, -1, dicts_too)
         if len(set(found.values())) > 1:  # only ragged lists: their common length is the size
-            found = _row_fields(batch, len(_at(batch, next(iter(found))[:-1])), beside_arrays=False)
+            found = _row_fields(batch, len(_at(batch, next(iter(found))[:-1])), dicts_too, beside_arrays=False)
     if not found:
         raise ValueError(f"Cannot count the samples in a {type(batch).__name__} that holds no tensor. {_CURE}")
     if len(set(found.values())) > 1:
+        if not dicts_too:  # only now, so that an ordinary dict costs no look-up
+            return _layout(batch, dicts_too=True)
         sizes = ", ".join(f"batch{''.join(f'[{key!r}]' for key in path)} has {n}" for path, n in found.items())
         raise ValueError(f"The batch's fields disagree on the number of samples: {sizes}. {_CURE}")
     return next(iter(found.values())), set(found)
@@ -154,15 +187,30 @@ def count_samples(batch: Any) -> int:
 
 def _take(node: Any, rows: slice | Tensor, paths: set[tuple[Any, ...]], path: tuple[Any, ...] = ()) -> Any:
     if path in paths:
-        if isinstance(rows, slice):
-            return Rows(node[rows]) if isinstance(node, Rows) else node[rows]
-        if isinstance(node, _ARRAYS):
-            return node[rows.to(node.device)] if isinstance(node, Tensor) else node[rows.tolist()]
-        return type(node)(node[row] for row in rows.tolist())
+        return _rows_of(node, rows)
     fields = _fields(node)
     if fields is None:
+        if not isinstance(node, Tensor) and hasattr(node, "to"):
+            _warn_of(f"Each part of the batch gets the whole of its {type(node).__name__}, which cannot be split.")
         return node
     return _rebuild(node, {key: _take(value, rows, paths, (*path, key)) for key, value in fields.items()})
+
+
+def _rows_of(node: Any, rows: slice | Tensor) -> Any:
+    if known := _known(node, dicts_too=True):
+        return known[0].select(node, rows if isinstance(rows, slice) else torch.arange(known[1])[rows.cpu()].tolist())
+    if isinstance(node, Tensor):
+        part = rows_of_tensor(node, rows)
+        if type(part) is not type(node) and type(node) not in PLAIN:
+            _warn_of(f"A part of the batch's {type(node).__name__} is a plain tensor.")
+        return part
+    if isinstance(rows, slice):
+        return Rows(node[rows]) if isinstance(node, Rows) else node[rows]
+    return node[rows.tolist()] if isinstance(node, np.ndarray) else type(node)(node[row] for row in rows.tolist())
+
+
+def _warn_of(unknown: str) -> None:
+    warnings.warn(f"{unknown} {_HOOK}", stacklevel=1)
 
 
 def select_rows(batch: Any, rows: slice | Tensor) -> Any:

@@ -22,7 +22,7 @@ class DataSpec:
         microbatch_transforms: Applied to each microbatch, on the device.
         split_batch: ``(batch, microbatch_size) -> microbatches``.
         get_num_samples_in_batch: Defaults to the length that the batch's fields share.
-        get_num_tokens_in_batch: Defaults to the size of the batch's ``input_ids``, or zero.
+        get_num_tokens_in_batch: Defaults to the batch's ``input_ids`` that its ``attention_mask`` shows, or zero.
         sharded: Set it if each rank's loader already holds only that rank's data, and its sampler does not show it.
     """
 
@@ -68,8 +68,16 @@ class DataSpec:
 def _count_input_ids(batch: Any) -> int:
     if type(batch) in (tuple, list):
         return 0
-    ids = batch.get("input_ids") if isinstance(batch, Mapping) else getattr(batch, "input_ids", None)
-    return ids.numel() if isinstance(ids, Tensor) else 0
+    ids = _named(batch, "input_ids")
+    if not isinstance(ids, Tensor):
+        return 0
+    mask = _named(batch, "attention_mask")
+    marks_padding = isinstance(mask, Tensor) and mask.shape == ids.shape and not mask.is_meta
+    return int(mask.count_nonzero()) if marks_padding else ids.numel()
+
+
+def _named(batch: Any, name: str) -> Any:
+    return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
 
 
 def ensure_data_spec(dataloader: DataSpec | Iterable[Any] | dict[str, Any]) -> DataSpec:

@@ -12,7 +12,9 @@ from composer_core.basics.reproducibility import derive_seed, seed_context
 from composer_core.data._feed import Feed, Fetched, Share, length_of, set_epoch
 from composer_core.data._indexed import IndexedFeed
 from composer_core.data._jobs import Job
-from composer_core.data._order import SamplerOrder, is_sharded
+from composer_core.data._order import SamplerOrder
+from composer_core.data._samplers import is_sharded
+from composer_core.data._sharing import check_distributed_sampler
 from composer_core.data._workers import iterate, outlive, worker_options
 
 
@@ -27,6 +29,8 @@ class DataLoaderFeed(IndexedFeed):
         sampler = batcher.sampler if is_plain else loader.sampler if batcher is None else batcher
         if not training and is_plain and type(sampler) is data.DistributedSampler and not sampler.drop_last:
             sampler = range(len(sampler.dataset))  # type: ignore[arg-type]  # its padding would count samples twice
+        if share.size > 1 and not sharded:
+            check_distributed_sampler(sampler, share, training)
         super().__init__(
             loader,
             seed,

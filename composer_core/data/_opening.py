@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch.utils import data
 
 from composer_core.basics.data_spec import DataSpec
+from composer_core.basics.hooks import call_hook
 from composer_core.data._dataloader import DataLoaderFeed
-from composer_core.data._feed import Feed, ListFeed, Share, StreamFeed
+from composer_core.data._feed import Feed, ListFeed, Share
 from composer_core.data._indexed import BatchLoaderFeed
-from composer_core.data.loader import BatchLoader
+from composer_core.data._samplers import is_sharded
+from composer_core.data._sharing import check_distributed_sampler, object_to, reads_a_shared_dataset_whole
+from composer_core.data._stream import StreamFeed
+from composer_core.data.loader import BatchLoader, LoaderAdapter
 from composer_core.engine.state import State
 
 
@@ -20,7 +26,35 @@ def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int |
     share = Share(state.parallelism.data_rank, state.parallelism.data_world_size)
     if isinstance(loader, BatchLoader):
         return BatchLoaderFeed(loader, seed, limit, share, spec.sharded)
+    if isinstance(loader, (list, tuple)):
+        return ListFeed(loader, seed, limit, share)
+    adapter = call_hook("adapt_loader", loader=loader) or LoaderAdapter(loader)
+    indexed = _by_index(adapter, share, spec.sharded, training)
+    if indexed is None:
+        return StreamFeed(adapter, seed, limit, share, training if share.size > 1 and not spec.sharded else None)
+    feed = DataLoaderFeed(indexed, seed, limit, share, spec.sharded, training)
+    feed.loader = loader
+    return feed
+
+
+def _by_index(adapter: LoaderAdapter, share: Share, sharded: bool, training: bool) -> data.DataLoader[Any] | None:
+    """Return the ordinary DataLoader whose parts we use, or ``None`` if the loader itself has to be iterated."""
+    loader = adapter.loader
     is_ordinary = isinstance(loader, data.DataLoader) and type(loader).__iter__ is data.DataLoader.__iter__
-    if is_ordinary and not isinstance(loader.dataset, data.IterableDataset):  # type: ignore[attr-defined]
-        return DataLoaderFeed(loader, seed, limit, share, spec.sharded, training)  # type: ignore[arg-type]
-    return (ListFeed if isinstance(loader, (list, tuple)) else StreamFeed)(loader, seed, limit, share)
+    own = loader if is_ordinary and not isinstance(loader.dataset, data.IterableDataset) else None
+    if share.size == 1 or sharded:
+        return own
+    if own is not None:
+        return own if training or (plain := adapter.as_dataloader()) is None else plain
+    is_whole = reads_a_shared_dataset_whole(loader, share)
+    has_padding = not training and is_sharded(loader)
+    if (is_whole or has_padding) and (plain := adapter.as_dataloader()) is not None:
+        return plain
+    if is_whole:
+        object_to(
+            f"A {type(loader).__name__} has its own __iter__, so it cannot be sharded for you, and every rank would "
+            "read all of the dataset. Give it a DistributedSampler, such as dist.get_sampler(dataset).",
+            refuse=training,
+        )
+    check_distributed_sampler(loader, share, training)
+    return None

@@ -12,6 +12,7 @@ from torch.utils import data
 
 from composer_core.basics.reproducibility import derive_seed, seed_context
 from composer_core.data._feed import length_of, set_epoch
+from composer_core.data._samplers import Items, items_of
 
 _STATELESS = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
@@ -33,7 +34,7 @@ class SamplerOrder:
         self.may_hide_state = self._is_custom and not hasattr(sampler, "set_epoch")
         self.history: list[list[int]] = []
         self._missed: list[list[int]] = []
-        self._drawn: tuple[int, list[Any]] | None = None
+        self._drawn: tuple[int, Items] | None = None
 
     def resume(self, history: Sequence[Sequence[int]]) -> None:
         """Take up a checkpoint's history."""
@@ -63,14 +64,14 @@ class SamplerOrder:
         """Draw in chunks, because a sampler may be endless, and may use the global generators at any item."""
         epoch, length = draw[0], length_of(self.sampler)
         size = length + 1 if length is not None and length < 10**8 else _CHUNK
-        items = None
+        items = self._drawn = None
         for number in itertools.count():
             with seed_context(derive_seed(self._seed, "order", epoch, number)):
-                items = items or itertools.islice(_prepared(self.sampler, self._seed, epoch), limit)
-                chunk = list(itertools.islice(items, size))
+                items = items or itertools.islice(items_of(_prepared(self.sampler, self._seed, epoch)), limit)
+                chunk = Items(itertools.islice(items, size))
             draw[1] = (number + 1) * size if limit is None else min((number + 1) * size, limit)
             if number == 0 and len(chunk) < size:
-                self._drawn = (epoch, chunk)
+                self._drawn, items = (epoch, chunk), None
             yield from chunk
             if len(chunk) < size:
                 return
@@ -87,13 +88,6 @@ def _prepared(sampler: Any, seed: int, epoch: int) -> Any:
         sampler = copy.copy(sampler)
         sampler.sampler = prepared
     return sampler
-
-
-def is_sharded(sampler: Any) -> bool:
-    """Whether a sampler, or one inside it, already picks one rank's share."""
-    return sampler is not None and (
-        hasattr(sampler, "num_replicas") or hasattr(sampler, "rank") or is_sharded(getattr(sampler, "sampler", None))
-    )
 
 
 def share_of(group: Sequence[Any], rank: int, ranks: int) -> tuple[int, int]:

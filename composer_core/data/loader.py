@@ -1,14 +1,18 @@
-"""The base class of loaders that build a whole batch at once."""
+"""The base classes of loaders that build a whole batch at once, and of adapters for other libraries' loaders."""
 
 from __future__ import annotations
 
 import abc
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
+
+from composer_core.basics._plain import CheckpointError
 
 
 class BatchLoader(abc.ABC):
@@ -61,3 +65,48 @@ class LoaderSubset(BatchLoader):
     def load(self, indices: Tensor, epoch: int, generator: torch.Generator) -> Any:
         """Return the batch that the whole loader makes of those samples."""
         return self._whole.load(self._indices[indices], epoch, generator)
+
+
+class LoaderAdapter:
+    """How a dataloader is sharded and resumed. The hook ``adapt_loader`` gives one for another library's.
+
+    This default uses ``state_dict`` and ``load_state_dict``, of the loader or (without workers) of its dataset.
+
+    Attributes:
+        fits_any_ranks: Whether one rank's state is that of all, and resumes on another number of them.
+    """
+
+    fits_any_ranks = False
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        has_copies = getattr(loader, "num_workers", 0)
+        keepers = [loader] if has_copies else [loader, getattr(loader, "dataset", None)]
+        self._keeper = next((keeper for keeper in keepers if hasattr(keeper, "load_state_dict")), None)
+
+    def as_dataloader(self) -> DataLoader[Any] | None:
+        """Return a plain DataLoader with the same map-style dataset and batches, to be sharded in its place."""
+        return None
+
+    def state(self, batches: int) -> Any:
+        """Return the position as plain data, ``batches`` after the last ``iter()``, or ``None`` to be replayed."""
+        if self._keeper is None:
+            return None
+        try:
+            inspect.signature(self._keeper.state_dict).bind()
+        except TypeError as error:
+            raise CheckpointError(
+                f"Cannot save the position of a {type(self._keeper).__name__}, whose state_dict() needs arguments. "
+                "Install composer-interop, or provide the adapt_loader hook."
+            ) from error
+        return self._keeper.state_dict()
+
+    def seek(self, state: Any, epoch: int, batch: int) -> bool:
+        """Have the next ``iter()`` go on from ``state``, or return false to have the epoch's start replayed.
+
+        ``epoch`` and ``batch`` are where the run resumes. At batch 0, ``state`` is of the end of the epoch before.
+        """
+        if self._keeper is None or state is None:
+            return False
+        self._keeper.load_state_dict(state)
+        return True

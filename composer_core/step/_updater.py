@@ -19,6 +19,7 @@ from composer_core.basics.precision import Precision
 from composer_core.basics.serializable import Serializable
 from composer_core.engine._claims import claims_on
 from composer_core.engine._engine import Engine
+from composer_core.engine._lone_samples import Splitter
 from composer_core.engine._microbatch import even_out
 from composer_core.engine.event import Event
 from composer_core.engine.stages import Update
@@ -52,6 +53,7 @@ class Updater:
         self._on, self._passes, self._microbatching = engine.on, passes, microbatching
         self._parallelism, self._all_names = state.parallelism, tuple(state.named_optimizers)
         self._scaler = scaler if state.precision is Precision.AMP_FP16 else None
+        self._splitter = Splitter(state)
         self._policy, self._checks = nonfinite_policy, bool(nonfinite_policy or self._scaler)
         self._take_closures = [optimizer for optimizer in state.optimizers if _needs_closure(optimizer)]
         recomputes = bool(self._take_closures) or any(algorithm.recomputes_gradients for algorithm in state.algorithms)
@@ -131,10 +133,10 @@ class Updater:
         whole = self._update.microbatch
         if self._before is not None:  # the pass may be repeated, and the user's code may set or pop the batch's fields
             whole = whole._holding(copy_containers(whole.batch), whole.targets)
-        microbatches = whole.split(self._microbatching.size)
+        microbatches = self._splitter.split(whole, self._microbatching.size)
         if self._parallelism.lockstep:
             microbatches = even_out(microbatches)
-        return self._passes.run(microbatches, self._update.names or self._all_names, scale, watched)
+        return self._splitter.run(microbatches, self._passes.run, self._update.names or self._all_names, scale, watched)
 
     def _undo(self, watched: bool) -> None:
         assert self._before is not None

@@ -16,6 +16,7 @@ from composer_core.data._feed import Feed
 from composer_core.data._opening import open_feed
 from composer_core.data._training import TrainingData
 from composer_core.engine._engine import Engine
+from composer_core.engine._lone_samples import Splitter
 from composer_core.engine._microbatch import Microbatch, even_out
 from composer_core.engine.interval import Interval, IntervalLike
 from composer_core.step._microbatching import Microbatching
@@ -132,7 +133,8 @@ class Fitter:
             return
         for fetched in feed.batches(int(state.timestamp.epoch)):  # the present epoch, so set_epoch changes nothing
             batch = spec._transformed(fetched.batch)
-            pieces = Microbatch(state.device.batch_to_device(batch), spec, state.model).split(self._microbatching.size)
+            whole = Microbatch(state.device.batch_to_device(batch), spec, state.model)
+            pieces = Splitter(state).split(whole, self._microbatching.size)
             for piece in even_out(pieces) if state.parallelism.lockstep else pieces:
                 yield piece.batch if spec.microbatch_transforms is None else spec.microbatch_transforms(piece.batch)
 

@@ -1,0 +1,126 @@
+"""The loaders and streams of torchdata, Hugging Face datasets, Accelerate and MosaicML Streaming."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import data
+
+from composer_core import dist
+from composer_core.loader import LoaderAdapter
+from composer_interop._classes import imported
+
+_TORCHDATA = "torchdata.stateful_dataloader"
+_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers"),
+)
+
+
+def adapt_loader(loader: Any) -> LoaderAdapter | None:
+    """Return the adapter of a loader that this package knows."""
+    _warn_of_lost_bounds(getattr(loader, "collate_fn", None))
+    dataset = getattr(loader, "dataset", loader)
+    if _is_streaming_dataset(dataset) and hasattr(loader, "batch_size") and dataset is not loader:
+        return _Streaming(loader)
+    is_prepared = issubclass(type(loader), imported("accelerate.data_loader.DataLoaderAdapter"))
+    if _has_shuffle_buffer(dataset) or (is_prepared and not loader.use_stateful_dataloader):
+        return _Replayed(loader)
+    own_iter = getattr(imported(f"{_TORCHDATA}.StatefulDataLoader"), "__iter__", None)
+    is_stateful = isinstance(loader, data.DataLoader) and type(loader).__iter__ is own_iter
+    has_its_sampler = type(loader) is data.DataLoader and _plain(loader.sampler) is not loader.sampler
+    return _Torchdata(loader) if is_stateful or has_its_sampler else None
+
+
+def _warn_of_lost_bounds(collate: Any) -> None:
+    flattens = isinstance(collate, imported("transformers.data.data_collator.DataCollatorWithFlattening"))
+    if flattens and not collate.return_flash_attn_kwargs and dist.get_global_rank() == 0:
+        warnings.warn(
+            "A flattened batch without its sequence bounds counts as one sample, and is never split. Pass "
+            "DataCollatorWithFlattening(return_flash_attn_kwargs=True).",
+            stacklevel=2,
+        )
+
+
+class _Replayed(LoaderAdapter):
+    """A loader whose ``state_dict`` is not all of its position."""
+
+    def state(self, batches: int) -> None:
+        return None
+
+    def seek(self, state: Any, epoch: int, batch: int) -> bool:
+        return False
+
+
+def _has_shuffle_buffer(dataset: Any) -> bool:
+    """Whether a Hugging Face stream may hold samples that its state leaves out."""
+    if not isinstance(dataset, imported("datasets.iterable_dataset.IterableDataset")):
+        return isinstance(dataset, data.IterableDataset) and _has_shuffle_buffer(getattr(dataset, "dataset", None))
+    # The steps are private. Where they cannot be read, replaying is always right.
+    buffer, last = (
+        imported("datasets.iterable_dataset.BufferShuffledExamplesIterable"),
+        vars(dataset).get("_ex_iterable"),
+    )
+    return not buffer or last is None or any(isinstance(step, buffer) for step in _steps(last))
+
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
+    for source in [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", ()):
+        yield from _steps(source)
+
+
+class _Torchdata(LoaderAdapter):
+    """A ``StatefulDataLoader``, or a DataLoader with one of torchdata's samplers."""
+
+    def as_dataloader(self) -> data.DataLoader[Any] | None:
+        loader, batcher = self.loader, self.loader.batch_sampler
+        keeps_state = type(loader) is not data.DataLoader and hasattr(loader.dataset, "load_state_dict")
+        if keeps_state or isinstance(loader.dataset, data.IterableDataset):
+            return None
+        options = {name: getattr(loader, name) for name in _OPTIONS}
+        if batcher is None:
+            return data.DataLoader(loader.dataset, None, sampler=_plain(loader.sampler), **options)
+        return data.DataLoader(loader.dataset, batch_sampler=_plain(batcher), **options)
+
+
+def _plain(sampler: Any) -> Any:
+    """Return torch's sampler for the one of torchdata that only adds a state to it."""
+    kind = type(sampler)
+    if kind in (data.BatchSampler, imported(f"{_TORCHDATA}.sampler.BatchSampler")):
+        return data.BatchSampler(_plain(sampler.sampler), sampler.batch_size, sampler.drop_last)
+    if kind is imported(f"{_TORCHDATA}.sampler.RandomSampler"):
+        return data.RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
+    if kind is imported(f"{_TORCHDATA}.sampler.StatefulDistributedSampler"):
+        names = ("dataset", "num_replicas", "rank", "shuffle", "seed", "drop_last")
+        return data.DistributedSampler(**{name: getattr(sampler, name) for name in names})
+    return sampler
+
+
+def _is_streaming_dataset(dataset: Any) -> bool:
+    method = getattr(type(dataset), "state_dict", None)
+    return callable(method) and {"num_samples", "from_beginning"} <= inspect.signature(method).parameters.keys()
+
+
+class _Streaming(LoaderAdapter):
+    """A loader over a ``StreamingDataset``, which shards itself and is told how many samples all ranks have taken."""
+
+    fits_any_ranks = True
+
+    def state(self, batches: int) -> Any:
+        dataset = self.loader.dataset
+        readers = dist.get_world_size() // (getattr(dataset, "replication", None) or 1)
+        size = self.loader.batch_size or dataset.batch_size
+        state = dataset.state_dict(batches * size * readers, False)
+        return {**state, "sample_in_epoch": min(state["sample_in_epoch"], dataset.epoch_size)}  # a last batch is short
+
+    def seek(self, state: Any, epoch: int, batch: int) -> bool:
+        dataset = self.loader.dataset
+        if state is None:
+            dataset.next_epoch = epoch
+            return False
+        dataset.load_state_dict(state if batch else {**state, "epoch": state["epoch"] + 1, "sample_in_epoch": 0})
+        return True
