@@ -1,7 +1,6 @@
 """The order of samplers, loaders with an iterator of their own, and what microbatches and the clock make of a batch."""
 
 import copy
-import itertools
 import random
 import tracemalloc
 import warnings
@@ -106,9 +105,12 @@ def with_generator():
     return OwnIterator(range(12), 4, shuffle=True, generator=torch.Generator().manual_seed(5))
 
 
-def test_a_replayed_loader_with_a_generator_of_its_own_resumes_in_later_epochs(tmp_path):
-    pieces = [seen(with_generator(), f"{end}ba", save_folder=tmp_path, autoresume=True) for end in (2, 4, 6, 8, 10)]
-    assert list(itertools.chain(*pieces)) == seen(with_generator(), "10ba")
+@pytest.mark.parametrize(("interval", "samples"), [("2ba", 16), ("3ba", 24), ("1ep", 24)])
+def test_a_replayed_loader_with_a_generator_of_its_own_resumes_in_later_epochs(tmp_path, interval, samples):
+    unbroken = build(with_generator(), "4ep", save_folder=tmp_path, save_interval=interval)
+    unbroken.fit()
+    resumed = seen(with_generator(), "4ep", load_path=unbroken.saved_checkpoints[1])
+    assert resumed == unbroken.state.model.seen[samples:]
 
 
 def test_a_later_fit_on_the_same_stream_goes_on_in_its_epoch():

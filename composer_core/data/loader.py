@@ -102,7 +102,7 @@ class LoaderAdapter:
         return self._keeper.state_dict()
 
     def seek(self, state: Any, epoch: int, batch: int) -> bool:
-        """Have the next ``iter()`` go on from ``state``, or return false to have the epoch's start replayed.
+        """Have the next ``iter()`` go on from ``state``, or return false if it starts the epoch, to be replayed.
 
         ``epoch`` and ``batch`` are where the run resumes. At batch 0, ``state`` is of the end of the epoch before.
         """

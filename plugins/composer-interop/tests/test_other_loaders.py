@@ -106,6 +106,15 @@ def test_a_run_resumed_inside_and_between_epochs_sees_the_samples_of_an_unbroken
     assert subset > 0 or sorted(expected[:14]) == sorted(expected[14:28]) == list(range(14))
 
 
+@pytest.mark.parametrize("interval", ["4ba", "1ep"])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_checkpoint_at_an_epochs_last_batch_or_just_after_it_resumes_with_the_next_epoch(tmp_path, kind, interval):
+    torch.manual_seed(0)
+    unbroken = trainer_for(LOADERS[kind](), "3ep", save_folder=tmp_path, save_interval=interval)
+    unbroken.fit()
+    assert seen(LOADERS[kind](), "3ep", load_path=unbroken.saved_checkpoints[1]) == unbroken.state.model.seen[28:]
+
+
 def test_only_a_hub_stream_with_a_shuffle_buffer_is_replayed(tmp_path):
     for kind, replays in (("hub stream", False), ("shuffled hub stream", True)):
         seen(LOADERS[kind](), "2ba", save_folder=tmp_path / kind)

@@ -23,6 +23,8 @@ _OPTIONS = (
 def adapt_loader(loader: Any) -> LoaderAdapter | None:
     """Return the adapter of a loader that this package knows."""
     _warn_of_lost_bounds(getattr(loader, "collate_fn", None))
+    if isinstance(loader, imported("torchdata.nodes.loader.Loader")):
+        return _Nodes(loader)
     dataset = getattr(loader, "dataset", loader)
     if _is_streaming_dataset(dataset) and hasattr(loader, "batch_size") and dataset is not loader:
         return _Streaming(loader)
@@ -60,10 +62,8 @@ def _has_shuffle_buffer(dataset: Any) -> bool:
     if not isinstance(dataset, imported("datasets.iterable_dataset.IterableDataset")):
         return isinstance(dataset, data.IterableDataset) and _has_shuffle_buffer(getattr(dataset, "dataset", None))
     # The steps are private. Where they cannot be read, replaying is always right.
-    buffer, last = (
-        imported("datasets.iterable_dataset.BufferShuffledExamplesIterable"),
-        vars(dataset).get("_ex_iterable"),
-    )
+    buffer = imported("datasets.iterable_dataset.BufferShuffledExamplesIterable")
+    last = getattr(dataset, "_ex_iterable", None)
     return not buffer or last is None or any(isinstance(step, buffer) for step in _steps(last))
 
 
@@ -76,6 +76,15 @@ def _steps(step: Any) -> Iterator[Any]:
 class _Torchdata(LoaderAdapter):
     """A ``StatefulDataLoader``, or a DataLoader with one of torchdata's samplers."""
 
+    def seek(self, state: Any, epoch: int, batch: int) -> bool:
+        restored = super().seek(state, epoch, batch)
+        if batch or not restored or isinstance(self.loader.dataset, data.IterableDataset):
+            return restored
+        if state.get("_iterator_finished") or not _has_begun(state):
+            return True
+        next(iter(self.loader), None)  # a sampler keeps its loaded place until it is read, and that epoch is over
+        return False
+
     def as_dataloader(self) -> data.DataLoader[Any] | None:
         loader, batcher = self.loader, self.loader.batch_sampler
         keeps_state = type(loader) is not data.DataLoader and hasattr(loader.dataset, "load_state_dict")
@@ -85,6 +94,31 @@ class _Torchdata(LoaderAdapter):
         if batcher is None:
             return data.DataLoader(loader.dataset, None, sampler=_plain(loader.sampler), **options)
         return data.DataLoader(loader.dataset, batch_sampler=_plain(batcher), **options)
+
+
+def _has_begun(state: dict[str, Any]) -> bool:
+    in_workers = state.get("_steps_since_snapshot") or state.get("_snapshot", {}).get("_snapshot_step")
+    return bool(in_workers or state.get("_num_yielded"))
+
+
+class _Nodes(LoaderAdapter):
+    """A ``nodes.Loader``. Left to itself, it takes a state at an epoch's last batch for the next epoch's start."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._restarts = loader.restart_on_stop_iteration
+
+    def state(self, batches: int) -> Any:
+        self.loader.restart_on_stop_iteration = self._restarts
+        return super().state(batches)
+
+    def seek(self, state: Any, epoch: int, batch: int) -> bool:
+        if state is None or batch or not state["num_yielded"]:
+            self.loader.restart_on_stop_iteration = False
+            return super().seek(state, epoch, batch)
+        self.loader.root.reset(state["root"])
+        next(self.loader.root, None)  # the nodes count an epoch only once it has been read
+        return False
 
 
 def _plain(sampler: Any) -> Any:
@@ -123,4 +157,4 @@ class _Streaming(LoaderAdapter):
             dataset.next_epoch = epoch
             return False
         dataset.load_state_dict(state if batch else {**state, "epoch": state["epoch"] + 1, "sample_in_epoch": 0})
-        return True
+        return batch > 0
