@@ -3,6 +3,7 @@ import random
 import socket
 from pathlib import Path
 
+import mlflow
 import pytest
 from mlflow import MlflowClient
 from PIL import Image
@@ -69,6 +70,83 @@ def test_odd_names_and_changed_settings_are_kept(client):
     data = only_run(client, "odd").data
     assert data.metrics == {"top_5 ___": 1, "_/x": 2}
     assert (data.params["lr"], data.tags["changed/lr"]) == ("1", "2")
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """``mlflow.set_experiment``, until the test ends."""
+    monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
+    return mlflow.set_experiment
+
+
+def loss_steps(client, run):
+    return sorted(one.step for one in client.get_metric_history(run.info.run_id, LOSS))
+
+
+def test_an_active_run_gets_the_metrics_of_each_trainer_and_is_not_ended(client, choose):
+    choose("active")
+    with mlflow.start_run(run_name="mine") as run:
+        TASK.fit(loggers=MLFlowLogger(tags={"team": 7}), max_duration="2ba").close()
+        with pytest.warns(UserWarning, match="already started"):
+            TASK.fit(loggers=MLFlowLogger("elsewhere"), max_duration="1ba").close()
+        stored = only_run(client, "active")
+    assert (stored.info.status, stored.info.run_name, stored.data.tags["team"]) == ("RUNNING", "mine", "7")
+    assert loss_steps(client, run) == [0, 0, 1] and client.get_experiment_by_name("elsewhere") is None
+
+
+def test_a_run_that_the_environment_names_is_used_and_resumed(client, monkeypatch, tmp_path):
+    run = client.create_run(client.create_experiment("handed"))
+    monkeypatch.setenv("MLFLOW_RUN_ID", run.info.run_id)
+    fit_with_a_crash(lambda: MLFlowLogger(run_name="renamed"), tmp_path)
+    stored = only_run(client, "handed").info
+    assert loss_steps(client, run) == list(range(9)) and (stored.status, stored.run_name) == ("RUNNING", "renamed")
+
+
+def test_a_run_of_another_store_is_left_alone(client, monkeypatch):
+    monkeypatch.setenv("MLFLOW_RUN_ID", "0" * 32)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "apart")
+    TASK.fit(loggers=MLFlowLogger(), max_duration="1ba").close()
+    assert only_run(client, "apart").info.status == "FINISHED"
+
+
+def test_the_experiment_is_the_one_that_mlflow_itself_would_take(client, choose, monkeypatch):
+    def experiment_of(logger):
+        trainer = TASK.trainer(loggers=logger)
+        trainer.close()
+        everywhere = [one.experiment_id for one in client.search_experiments()]
+        (run,) = client.search_runs(everywhere, f"run_name = '{trainer.state.run_name}'")
+        return client.get_experiment(run.info.experiment_id).name
+
+    def check(expected):
+        assert experiment_of(MLFlowLogger()) == expected
+        with mlflow.start_run() as run:
+            assert client.get_experiment(run.info.experiment_id).name == expected
+
+    assert experiment_of(MLFlowLogger()) == "composer"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client.create_experiment("by id"))
+    check("by id")
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "by name")
+    check("by name")
+    choose("by call")
+    check("by call")
+    assert experiment_of(MLFlowLogger("by argument")) == "by argument"
+
+
+def test_a_resumed_run_stays_in_the_experiment_where_it_began(client, choose, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "began")
+    options = {"run_name": "run", "save_folder": tmp_path, "autoresume": True}
+    TASK.fit(loggers=MLFlowLogger(), max_duration="1ba", **options).close()
+    choose("since")
+    TASK.fit(loggers=MLFlowLogger(), max_duration="2ba", **options).close()
+    assert loss_steps(client, only_run(client, "began")) == [0, 1]
+
+
+def test_on_databricks_the_warning_asks_for_an_absolute_name(monkeypatch):
+    monkeypatch.setattr("composer_logger_mlflow.MlflowClient", lambda uri: None)
+    with pytest.warns(UserWarning, match="absolute path"):
+        TASK.trainer(loggers=MLFlowLogger(tracking_uri="databricks")).close()
 
 
 def test_a_server_that_is_down_neither_ends_nor_changes_the_run(monkeypatch):

@@ -3,6 +3,7 @@ import random
 import struct
 
 import pytest
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from composer.loggers import WandBLogger
@@ -71,6 +72,55 @@ def test_the_client_leaves_the_global_generator_alone(tmp_path):
     watched = random.getstate()
     TASK.fit(max_duration="2ba")
     assert random.getstate() == watched
+
+
+def loss_steps(folder):
+    return [row["trainer/step"] for history in read(folder, "history") if LOSS in (row := values(history.item))]
+
+
+def test_a_run_that_the_user_opened_gets_the_metrics_and_stays_open(tmp_path):
+    with wandb.init(project="tests", dir=tmp_path, config={"width": 4}, tags=["mine"]) as run:
+        first = TASK.fit(loggers=make(tmp_path, name="named", tags=["ours"]), max_duration="2ba")
+        with pytest.warns(UserWarning, match="whose group it cannot change"):
+            TASK.fit(loggers=make(tmp_path, group="other"), max_duration="1ba").close()
+        first.close()
+        wandb.log({"after": 1})
+        assert (wandb.run, run.name, run.tags) == (run, "named", ("mine", "ours"))
+    assert {one.run_id for one in read(tmp_path, "run")} == {run.id} and loss_steps(tmp_path) == [0, 1, 0]
+    assert "after" in values(read(tmp_path, "history")[-1].item)
+    axes = {metric.name or metric.glob_name: metric.step_metric for metric in read(tmp_path, "metric")}
+    assert axes[LOSS] == "trainer/step" and "*" not in axes
+
+
+def test_a_separate_run_is_made_on_request_or_beside_another_trainers(tmp_path):
+    with wandb.init(dir=tmp_path):
+        TASK.fit(loggers=WandBLogger(init_kwargs={"dir": tmp_path, "reinit": "create_new"}), max_duration="1ba").close()
+    trainers = [TASK.fit(loggers=make(tmp_path), max_duration="1ba") for _ in range(2)]
+    trainers.pop(0).close()  # which leaves a run open that is not wandb.run
+    for trainer in [TASK.fit(loggers=make(tmp_path), max_duration="1ba"), *trainers]:
+        trainer.close()
+    assert len({run.run_id for run in read(tmp_path, "run")}) == 5 and wandb.run is None
+
+
+@pytest.mark.parametrize("reads_its_settings", [True, False])
+def test_a_sweeps_trial_is_one_run_with_the_agents_id(tmp_path, monkeypatch, reads_its_settings):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    wandb.teardown()  # as the agent does, so that the client reads these
+    init, given = wandb.init, []
+    try:
+        if reads_its_settings:
+            wandb.init(dir=tmp_path)
+        loggers = [WandBLogger(init_kwargs={"dir": tmp_path}) for _ in range(2)]
+        monkeypatch.setattr(wandb, "init", lambda **options: given.append(options) or init(**options))
+        for logger in loggers:
+            TASK.fit(loggers=logger, max_duration="2ba").close()
+        wandb.log({"score": 1})
+    finally:
+        wandb.finish()
+        wandb.teardown()
+    assert {(run.run_id, run.sweep_id) for run in read(tmp_path, "run")} == {("trial", "sweep")}
+    assert loss_steps(tmp_path) == [0, 1, 0, 1] and not any("id" in options for options in given)
 
 
 def test_a_misspelt_option_is_refused():

@@ -6,26 +6,31 @@ import json
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException, get_tracking_uri
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
 
 from composer_core.file_helpers import is_url
+from composer_logger_mlflow._choice import Choice
 from composer_logger_support import BackgroundDestination, Record, Run, Sink, flatten, numbers, safe_path
 
 __all__ = ["MLFlowLogger"]
 
-_ID_TAG = "composer.run_id"
+_ID_TAG, _NAME_TAG = "composer.run_id", "mlflow.runName"
 
 
 class MLFlowLogger(BackgroundDestination):
     """Logs to one MLflow run from rank zero. Images, tables and files become its artifacts.
 
+    If a run is active, or ``MLFLOW_RUN_ID`` names one, it logs to that run and does not end it.
+
     Args:
-        experiment_name: Made if it is new. Defaults to ``MLFLOW_EXPERIMENT_NAME``, or ``composer``.
+        experiment_name: Made if it is new. Defaults to MLflow's own choice (``set_experiment``,
+            ``MLFLOW_EXPERIMENT_NAME``, ``MLFLOW_EXPERIMENT_ID`` or a Databricks notebook's), or else ``composer``.
         run_name: Defaults to the Trainer's ``run_name``.
         tags: The run's tags.
         tracking_uri: A server or a store such as ``sqlite:///mlflow.db``. Defaults to MLflow's own choice.
@@ -43,6 +48,7 @@ class MLFlowLogger(BackgroundDestination):
     ) -> None:
         super().__init__(log_interval)
         self.experiment_name = experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME", "composer")
+        self._is_experiment_named = bool(experiment_name)
         self.run_name = run_name
         self.tags = {_key(name): str(value) for name, value in (tags or {}).items()}
         self.tracking_uri = None if tracking_uri is None else os.fspath(tracking_uri)
@@ -54,8 +60,15 @@ class MLFlowLogger(BackgroundDestination):
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         if not is_url(uri) or uri.startswith("file:"):
             MlflowClient(uri)  # a folder is refused at once, with MLflow's advice; a server may yet come up
-        tags = {**self.tags, _ID_TAG: run.id}
-        return _MLflowSink(uri, self.experiment_name, self.run_name or run.name, tags)
+        choice = Choice.of_user(uri, is_experiment_named=self._is_experiment_named)
+        if choice.run and self._is_experiment_named:
+            warnings.warn(
+                f"MLFlowLogger logs to the run that is already started, even if it is not in {self.experiment_name!r}. "
+                "Choose the experiment where you start the run, and leave out experiment_name.",
+                stacklevel=2,
+            )
+        tags = {**self.tags, _ID_TAG: run.id, **({_NAME_TAG: self.run_name} if self.run_name else {})}
+        return _MLflowSink(uri, choice, self.experiment_name, self.run_name or run.name, tags)
 
 
 class _MLflowSink(Sink):
@@ -64,20 +77,43 @@ class _MLflowSink(Sink):
     period = 5.0
     batch_size = 100
 
-    def __init__(self, uri: str, experiment: str, run_name: str, tags: dict[str, str]) -> None:
-        self._uri, self._experiment, self._run_name, self._tags = uri, experiment, run_name, tags
+    def __init__(self, uri: str, choice: Choice, experiment: str, run_name: str, tags: dict[str, str]) -> None:
+        self._uri, self._choice, self._experiment, self._run_name, self._tags = uri, choice, experiment, run_name, tags
 
     def connect(self) -> None:
-        client = self._client = MlflowClient(self._uri)
-        known = client.get_experiment_by_name(self._experiment)
-        experiment = known.experiment_id if known else client.create_experiment(self._experiment)
-        earlier = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{self._tags[_ID_TAG]}'")
-        run = earlier[0] if earlier else client.create_run(experiment, tags=self._tags, run_name=self._run_name)
+        self._client = MlflowClient(self._uri)
+        joined = self._join(self._choice.run) if self._choice.run else None
+        run, self._is_ours = joined or self._open(), joined is None
         self._id, self._params = run.info.run_id, dict(run.data.params)
-        self._stored_up_to = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        is_continued = run.data.tags.get(_ID_TAG) == self._tags[_ID_TAG]  # or its steps are some other Trainer's
+        self._stored_up_to = {metric.key: metric.step for metric in run.data.to_proto().metrics if is_continued}
         self._histories: dict[str, set[tuple[int, str]]] = {}
-        if earlier:
-            client.update_run(self._id, status="RUNNING")
+
+    def _join(self, run_id: str) -> Any:
+        """Tag the user's run and return it as it was, or ``None`` if it is in another store than ours."""
+        try:
+            run = self._client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        self._client.log_batch(run_id, tags=[RunTag(*item) for item in self._tags.items()], synchronous=True)
+        return run
+
+    def _open(self) -> Any:
+        """Return the run that this one continues, or a new one."""
+        client, chosen = self._client, self._choice.experiment
+        is_valid = self._experiment.startswith("/") or not re.match(r"databricks(:|$)", self._uri)
+        if not (chosen or is_valid):
+            raise ValueError("On Databricks, give experiment_name as an absolute path, such as /Users/you/project.")
+        named = client.get_experiment_by_name(self._experiment) if is_valid else None
+        experiment = chosen or (named.experiment_id if named else client.create_experiment(self._experiment))
+        # A run that began in the named experiment stays there, whichever has been chosen since.
+        places = {experiment, named.experiment_id if named else experiment}
+        if earlier := client.search_runs(sorted(places), f"tags.`{_ID_TAG}` = '{self._tags[_ID_TAG]}'"):
+            client.update_run(earlier[0].info.run_id, status="RUNNING")
+            return earlier[0]
+        return client.create_run(experiment, tags=self._tags, run_name=self._run_name)
 
     def write(self, records: Sequence[Record]) -> None:
         record = records[0]
@@ -92,7 +128,8 @@ class _MLflowSink(Sink):
             self._client.log_batch(self._id, metrics=list(self._metrics(records)), synchronous=True)
 
     def disconnect(self) -> None:
-        self._client.set_terminated(self._id)
+        if self._is_ours:
+            self._client.set_terminated(self._id)
 
     def is_refusal(self, error: Exception) -> bool:
         is_invalid = isinstance(error, MlflowException) and error.error_code == "INVALID_PARAMETER_VALUE"

@@ -8,11 +8,13 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import wandb
+from wandb.sdk import wandb_setup
 
 from composer_core.file_helpers import written_whole
 from composer_core.state import State
@@ -23,10 +25,15 @@ __all__ = ["WandBLogger"]
 _STEP, _SENT = "trainer/step", "trainer/sent"
 _DIGESTS_KEPT = 1000
 _FLUSH = "x_transaction_log_flush_interval"
+_SETTINGS = {"dir": "root_dir", "group": "run_group", "id": "run_id", "job_type": "run_job_type"}  # of init's arguments
+_opened: set[str] = set()  # the ids of the runs that some Trainer has opened, and will finish
 
 
 class WandBLogger(BackgroundDestination):
     """Logs to one W&B run from rank zero, with ``trainer/step`` as the charts' axis.
+
+    If ``wandb.init`` has been called, it logs to that run and leaves it open. For a run of its own beside that one,
+    pass ``init_kwargs={'reinit': 'create_new'}``.
 
     Args:
         project: The W&B project.
@@ -67,15 +74,53 @@ class WandBLogger(BackgroundDestination):
         return state.is_rank_zero and (kind != "file" or self.log_artifacts)
 
     def make_sink(self, run: Run, *, is_resumed: bool) -> Sink:
-        """Name the W&B run after this one, so that a resume finds it."""
-        defaults: dict[str, Any] = {"name": run.name, "id": os.environ.get("WANDB_RUN_ID", run.id)}
+        """Join the user's run, or else name a W&B run after this one, so that a resume finds it."""
+        active = _active_run()
+        if active is not None and active.id not in _opened and not self._asks_for_another(active):
+            self._warn_of_settled_options(active)
+            return _WandBSink(self._options, run.id, is_resumed, joined=active)
+        defaults: dict[str, Any] = {"name": run.name}
+        if not _is_trial():
+            defaults["id"] = os.environ.get("WANDB_RUN_ID", run.id) if active is None else run.id
         if is_resumed and not {"resume_from", "fork_from"} & set(self._options):
             defaults["resume"] = "allow"
         if _FLUSH in wandb.Settings.model_fields:  # by default, a kill costs an offline run its last 15 seconds
             defaults["settings"] = {_FLUSH: 0.25}
-        # Without create_new, a second Trainer would log into the first one's run, or end a run of the user's.
-        reinit = {} if wandb.run is None else {"reinit": "create_new"}
-        return _WandBSink({**defaults, **reinit, **self._options}, is_resumed)
+        if active is not None:
+            defaults["reinit"] = "create_new"
+        return _WandBSink({**defaults, **self._options}, run.id, is_resumed)
+
+    def _asks_for_another(self, active: Any) -> bool:
+        return (
+            self._options.get("reinit") in (True, "create_new", "finish_previous")
+            or (self._options.get("id") or active.id) != active.id
+            or any(self._options.get(name) for name in ("resume_from", "fork_from"))
+        )
+
+    def _warn_of_settled_options(self, active: Any) -> None:
+        settings = active.settings
+        if ignored := [
+            name
+            for name, value in self._options.items()
+            if name not in ("name", "notes", "tags", "config", "reinit")
+            and str(value) != str(getattr(settings, _SETTINGS.get(name, name), None))
+        ]:
+            warnings.warn(
+                f"WandBLogger logs to the run that is already open, whose {', '.join(ignored)} it cannot change. Give "
+                "that to wandb.init, or pass init_kwargs={'reinit': 'create_new'} for a separate run.",
+                stacklevel=2,
+            )
+
+
+def _active_run() -> Any:
+    """Return an open run. ``wandb.run`` alone misses those of ``create_new``, and outlives ``wandb.teardown``."""
+    latest = wandb_setup.singleton().most_recent_active_run
+    return latest and (wandb.run or latest)
+
+
+def _is_trial() -> bool:
+    """Whether the agent of a sweep or a launch has fixed the id of this process's one run, and will finish it."""
+    return bool(os.environ.get("WANDB_SWEEP_ID")) or os.environ.get("WANDB_LAUNCH", "").lower() in ("true", "1")
 
 
 class _WandBSink(Sink):
@@ -85,24 +130,43 @@ class _WandBSink(Sink):
     at an old step is a new result, such as a checkpoint's score on other data.
     """
 
-    def __init__(self, options: dict[str, Any], is_resumed: bool) -> None:
-        self._options, self._is_resumed = options, is_resumed
+    def __init__(self, options: dict[str, Any], trainer_run: str, is_resumed: bool, joined: Any = None) -> None:
+        self._options, self._trainer_run, self._is_resumed, self._joined = options, trainer_run, is_resumed, joined
+        self._is_ours = joined is None and not _is_trial()
+        self._charted = {_STEP}
         self._steps: dict[str, int] = {}
         self._digests: list[str] = []
         self._steps_before: dict[str, int] = {}
         self._digests_before: set[str] = set()
 
     def connect(self) -> None:
-        self._run = wandb.init(**self._options)
+        self._run = self._open() if self._joined is None else self._join(self._joined)
         self._run.define_metric(_STEP, hidden=True)
-        self._run.define_metric("*", step_metric=_STEP)
         # An offline run cannot read its summary back, so what was sent is also kept beside its folder.
         self._note = Path(self._run.dir).parents[1] / f"composer-{self._run.id}.json"
         if self._is_resumed and not self._run.disabled:
             offline = self._note.read_text() if self._note.exists() else "{}"
             sent = json.loads(offline if self._run.offline else self._run.summary.get(_SENT, "{}"))
+            if sent.get("run", self._trainer_run) != self._trainer_run:  # another Trainer's, in a run that they share
+                sent = {}
             self._steps, self._digests = sent.get("steps", {}), sent.get("digests", [])
             self._steps_before, self._digests_before = dict(self._steps), set(self._digests)
+
+    def _open(self) -> Any:
+        run = wandb.init(**self._options)
+        if self._is_ours:
+            _opened.add(run.id)
+        run.define_metric("*", step_metric=_STEP)
+        return run
+
+    def _join(self, run: Any) -> Any:
+        for name in {"name", "notes"} & set(self._options):
+            setattr(run, name, self._options[name])
+        if tags := self._options.get("tags"):
+            run.tags = tuple(dict.fromkeys([*(run.tags or ()), *tags]))
+        if config := self._options.get("config"):
+            run.config.update(config, allow_val_change=True)
+        return run
 
     def write(self, records: Sequence[Record]) -> None:
         if records[0].kind == "hyperparameters":
@@ -115,11 +179,18 @@ class _WandBSink(Sink):
             self._remember()
 
     def disconnect(self) -> None:
-        with contextlib.suppress(ConnectionError):  # at exit, W&B has already finished the run and stopped its service
-            self._run.finish()
+        if self._is_ours:
+            with contextlib.suppress(ConnectionError):  # at exit, W&B has finished the run and stopped its service
+                self._run.finish()
+            _opened.discard(self._run.id)
+
+    def is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, wandb.errors.UsageError) or super().is_refusal(error)  # such as a finished run
 
     def _log(self, step: int, records: list[Record]) -> None:
         if new := {name: value for record in records for name, value in self._unsent(record).items()}:
+            if self._joined is not None:
+                self._chart(new)
             self._run.log({**new, _STEP: step})
         for record in records:
             if record.in_fit:
@@ -128,6 +199,13 @@ class _WandBSink(Sink):
             elif (digest := record.digest) not in self._digests:
                 self._digests = [*self._digests, digest][-_DIGESTS_KEPT:]
 
+    def _chart(self, values: dict[str, Any]) -> None:
+        """Give our axis to these names alone, so that the user's own charts keep theirs."""
+        for name in values.keys() - self._charted:
+            self._charted.add(name)
+            if "*" not in name:  # W&B would take it for a pattern
+                self._run.define_metric(name, step_metric=_STEP)
+
     def _unsent(self, record: Record) -> dict[str, Any]:
         if not record.in_fit:
             return {} if record.digest in self._digests_before else _values(record)
@@ -135,7 +213,8 @@ class _WandBSink(Sink):
         return {name: value for name, value in values if record.step > self._steps_before.get(name, -1)}
 
     def _remember(self) -> None:
-        self._run.summary[_SENT] = sent = json.dumps({"steps": self._steps, "digests": self._digests})
+        sent = json.dumps({"run": self._trainer_run, "steps": self._steps, "digests": self._digests})
+        self._run.summary[_SENT] = sent
         if self._run.offline:
             with written_whole(self._note) as partial:
                 partial.write_text(sent)
