@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -74,6 +76,34 @@ def test_records_wait_for_a_bucket_that_is_not_there_yet(s3):
     s3.create_bucket(Bucket="late")
     trainer.close()
     assert [record["step"] for record in read(s3, "prefix", "late")] == list(range(6))
+
+
+LEAVING = """
+import sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+from composer.loggers import ObjectStoreLogger
+from composer_logger_support import _destination
+from composer_logger_support.testing import TASK
+from composer_remote import open_folder
+
+def put_slowly(self, source, target, put=LocalFileSystem.put_file):
+    time.sleep(0.5)
+    ThreadPoolExecutor().submit(put, self, source, target).result()  # as the asynchronous clients need a pool
+
+_destination.IDLE_WAIT = 0.01
+MemoryFileSystem.pipe_file = lambda *args: threading.Event().wait()
+LocalFileSystem.put_file = put_slowly
+trainer = TASK.fit(loggers=ObjectStoreLogger("memory://hangs"))
+open_folder(sys.argv[1]).store("last", lambda path: path.write_text("whole"))
+"""
+
+
+def test_at_exit_a_checkpoints_upload_is_finished_and_a_logger_that_hangs_is_left(tmp_path):
+    command = [sys.executable, "-c", LEAVING, f"file://{tmp_path}"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stderr
+    assert (tmp_path / "last").read_text() == "whole" and "6 records not delivered" in said
 
 
 def test_a_plain_path_is_refused():
