@@ -244,3 +244,98 @@ def test_a_bad_glue_line_is_named(tmp_path, tokenizer):
     (tmp_path / "train.tsv").write_text("sentence\tlabel\n3\t1\n4\tyes\n")
     with pytest.raises(ValueError, match="train.tsv, line 3"):
         glue(tmp_path, split="train", batch_size=2, task="sst2", tokenizer=tokenizer)
+
+
+@pytest.fixture
+def corpus(tmp_path, tokenizer, monkeypatch):
+    """A folder with train.jsonl, and a function that gives the tokens of a split."""
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (folder := tmp_path / "corpus").mkdir()
+    (folder / "train.jsonl").write_text('{"text": "3 4"}\n')
+
+    def tokens(root, split="train"):
+        return lm_dataset(root, split=split, batch_size=1, tokenizer=tokenizer, max_seq_len=2).tokens.tolist()
+
+    return folder, tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "split"),
+    [
+        ("notes [1].txt", b"5 6\n", "train"),
+        ("wiki.valid.csv", b"id,text\n1,5 6\n", "test"),
+        ("latest.jsonl.gz", gzip.compress(b'{"text": "5 6"}\n'), "train"),
+    ],
+    ids=["text", "csv", "packed"],
+)
+def test_a_single_file_is_the_split_that_its_name_says(corpus, name, content, split):
+    folder, tokens = corpus
+    (folder / name).write_bytes(content)
+    assert tokens(folder / name, split) == [5, 6, END]
+    with pytest.raises(ValueError, match="has no split"):
+        tokens(folder / name, "test" if split == "train" else "train")
+
+
+@pytest.mark.filterwarnings("ignore:Links such as")
+def test_a_data_file_is_read_once_if_it_is_also_packed_or_linked(corpus):
+    folder, tokens = corpus
+    (folder / "train.jsonl.gz").write_bytes(gzip.compress((folder / "train.jsonl").read_bytes()))
+    (folder / "train-latest.jsonl.gz").symlink_to("train.jsonl.gz")
+    assert tokens(folder) == [3, 4, END]
+
+
+def test_an_empty_data_file_is_named(corpus):
+    folder, tokens = corpus
+    (folder / "test.jsonl").touch()
+    with pytest.warns(UserWarning, match="test.jsonl is empty"):
+        assert tokens(folder) == [3, 4, END]
+    with pytest.raises(ValueError, match="test.jsonl is empty"):
+        tokens(folder / "test.jsonl", "test")
+    (folder / "train.jsonl").write_text("\n")
+    with pytest.raises(ValueError, match="corpus"), pytest.warns(UserWarning, match="is empty"):
+        tokens(folder)
+
+
+def test_a_linked_text_is_read_once_and_an_empty_one_is_named(play):
+    expected = labels(text_file(play, split="test", batch_size=2))
+    play.with_name("latest.txt").symlink_to(play)
+    play.with_name("loop").symlink_to(".")
+    play.with_name("failed.txt").touch()
+    with pytest.warns(UserWarning, match="latest.txt are left out"), pytest.warns(UserWarning, match="failed.txt is"):
+        assert labels(text_file(play.parent, split="test", batch_size=2)) == expected
+
+
+def test_c4_reads_an_unpacked_copy_only_for_a_checkpoint_whose_run_did(crawl, tokenizer):
+    packed = crawl / "c4-validation.00000-of-00002.json.gz"
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    loader = c4(crawl, split="test", batch_size=2, tokenizer=tokenizer)
+    assert labels(loader) == [5, END, 6, END]
+    with pytest.warns(UserWarning, match="in two forms"):
+        loader.load_state_dict({"version": 1, "files": 2, "epoch": 0, "file": 0, "line": 1, "batches": 0, "tokens": []})
+    assert labels(loader) == [6, END, 5, END, 6, END]
+
+
+def test_an_empty_c4_file_is_named(crawl, tokenizer):
+    (crawl / "c4-validation.00000-of-00002.json.gz").write_bytes(b"")
+    with pytest.raises(ValueError, match="00002.json.gz is empty"):
+        c4(crawl, split="test", batch_size=2, tokenizer=tokenizer)
+
+
+@pytest.mark.filterwarnings("ignore:.*They are read once")
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"dev": "34", "validation": "34"}, "34"),
+        ({"dev-00000-of-00002": "3", "dev-00001-of-00002": "4", "dev": "34"}, "34"),
+        ({"dev-00000-of-00002": "3", "dev": "34"}, "34"),
+        ({"dev-00000-of-00002": "3", "dev-00001-of-00002": "3"}, "33"),
+        ({"dev-more": "3", "dev": "4"}, "34"),
+    ],
+)
+def test_glue_joins_the_parts_of_a_split_but_not_its_copies(tmp_path, tokenizer, files, expected):
+    for name, texts in files.items():
+        (tmp_path / f"{name}.tsv").write_text("sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+    (batch,) = glue(tmp_path, split="test", batch_size=9, task="sst2", tokenizer=tokenizer)
+    assert batch["input_ids"].flatten().tolist() == list(map(int, expected))

@@ -5,6 +5,9 @@ from composer_recipes import Recipe, RecipeError, bundled_recipes, load_recipe, 
 SAVED_AS = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "odd comment": lambda text: f"# coding: cp1252 {'§¤Ã©你ж' * 900}\n{text}".encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "other case": lambda text: (

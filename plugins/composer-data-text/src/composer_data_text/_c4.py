@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 from composer_core import dist
 from composer_core.reproducibility import derive_seed
-from composer_data_text._files import Root, existing, is_training
+from composer_data_text._files import Root, each_once, existing, is_training, not_all_empty, warn
 from composer_data_text._tokens import (
     IGNORED,
     Batch,
@@ -66,6 +67,18 @@ def c4(
     return DocumentStream(files, tokenizer, (batch_size, max_seq_len), training, masking, seed)
 
 
+def _one_form_each(files: list[Path]) -> list[Path]:
+    """``gunzip -k`` leaves a file there twice. Take the packed one, since the other may be half written."""
+    forms = {
+        re.sub(r"(\.jsonl?)?(\.gz)?$", "", path.name, flags=re.IGNORECASE): path for path in sorted(files, key=_rank)
+    }
+    return each_once(sorted(forms.values()))
+
+
+def _rank(path: Path) -> tuple[bool, bool]:
+    return path.stat().st_size > 0, path.suffix.lower() == ".gz"
+
+
 class DocumentStream:
     """Batches from files of JSON lines. Each rank takes every n-th line, and saves its place and unused tokens."""
 
@@ -80,7 +93,8 @@ class DocumentStream:
     ) -> None:
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
         self.batch_size, self._length = shape
-        self._files, self._shuffle, self._masking, self._seed = files, shuffle, masking, seed
+        self._every_form, self._files = files, not_all_empty(_one_form_each(files))
+        self._shuffle, self._masking, self._seed = shuffle, masking, seed
         self._epoch = 0
         self._place = self._start()
         self._is_restored = False
@@ -95,6 +109,9 @@ class DocumentStream:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next pass carry on from a saved place, if it is of the same epoch."""
+        if state.get("files") == len(self._every_form) != len(self._files):
+            warn(f"The checkpoint's run read some files in {self._files[0].parent} in two forms, and goes on doing so.")
+            self._files = self._every_form
         if state.get("version") != _STATE_VERSION or state["files"] != len(self._files):
             raise ValueError(
                 f"The checkpoint's place in the stream does not fit the {len(self._files)} files in "

@@ -1,22 +1,15 @@
-"""Finding and decoding text files."""
+"""Finding text files."""
 
 from __future__ import annotations
 
-import codecs
 import os
-import re
-import unicodedata
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
+from composer_core import dist
+
 Root = str | os.PathLike[str]
-_CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")  # not white space, nor the escape that colours a log
-_CURE = "Save it as UTF-8, or name its encoding, as in encoding='cp1252' or encoding='utf-16-le'."
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it starts
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def existing(root: Root, layout: str) -> Path:
@@ -34,29 +27,29 @@ def is_training(split: str) -> bool:
     return split == "train"
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """Return a file's text without a byte-order mark, with line feeds, and with accents joined to their letters."""
-    content = path.read_bytes()
-    is_guessed, encoding = not encoding, encoding or _encoding_of(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not {encoding} text (see byte {error.start}). {_CURE}") from None
-    except LookupError:
-        raise ValueError(f"There is no encoding {encoding!r}. Use a name such as 'utf-8' or 'cp1252'.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} has zero bytes, so it is not {encoding} text. {_CURE}")
-    # In UTF-16, every other byte of Greek, Cyrillic, Arabic or Thai is a control character, which is valid UTF-8.
-    if is_guessed and encoding == "utf-8" and len(_CONTROL.findall(start := text[:4096])) > len(start) / 20:
-        raise ValueError(f"{path} has so many control characters that it may not be utf-8 text. {_CURE}")
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+def each_once(paths: Iterable[Path]) -> list[Path]:
+    """Return the paths in order, without the links to a file that is among them anyway."""
+    paths = list(paths)
+    chosen: dict[Path, Path] = {}
+    for path in sorted(paths, key=Path.is_symlink):
+        chosen.setdefault(path.resolve(), path)
+    kept = set(chosen.values())
+    if links := [path for path in paths if path not in kept]:
+        warn(f"Links such as {links[0]} are left out, since they lead to a file that is read anyway.")
+    return [path for path in paths if path in kept]
 
 
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    even, odd = content[0:4096:2], content[1:4096:2]  # UTF-16 without a mark: every other byte of Latin text is zero
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    return "utf-16-be" if even.count(0) > len(even) / 2 > odd.count(0) else "utf-8"
+def not_all_empty(files: list[Path]) -> list[Path]:
+    """Return the files, and name an empty one, which is what a failed download leaves: in an error if all are."""
+    if empty := [path for path in files if path.is_file() and not path.stat().st_size]:
+        others = f", as are {len(empty) - 1} more" if len(empty) > 1 else ""
+        if len(empty) == len(files):
+            raise ValueError(f"{empty[0]} is empty{others}, so there are 0 tokens. Fetch or write it again.")
+        warn(f"{empty[0]} is empty{others}. Fetch or write it again, or remove it.")
+    return files
+
+
+def warn(message: str) -> None:
+    """Warn, on rank 0 only."""
+    if dist.get_global_rank() == 0:
+        warnings.warn(message, stacklevel=2)

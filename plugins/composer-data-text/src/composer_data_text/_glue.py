@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from composer_core.loader import BatchLoader
-from composer_data_text._files import Root, existing, read_text
+from composer_data_text._decoding import read_text
+from composer_data_text._files import Root, existing, not_all_empty, warn
 from composer_data_text._tokens import Batch, check_length, load_tokenizer
 
 _LAYOUT = (
     "a folder like MRPC, or the one above it, with train.tsv and dev.tsv or train-*.parquet and validation-*.parquet"
 )
 _BINARY, _ENTAILMENT = ("0", "1"), ("entailment", "not_entailment")
+_SHARD = re.compile(r"(.*?)-\d+(-of-\d+|)(?:-[0-9a-f]+)?")
 _Example = tuple[list[str], float]
 
 
@@ -57,9 +60,7 @@ def glue(root: Root, *, split: str, batch_size: int, task: str, tokenizer: Any, 
     if (name := _plain(task)) not in _TASKS:
         raise ValueError(f"GLUE has no task {task!r}. Choose from {', '.join(_TASKS)}.")
     files = _find(existing(root, _LAYOUT), name, split)
-    examples = [one for path in files for one in (_read_tsv if _is_tsv(path) else _read_parquet)(path, name)]
-    if not examples:
-        raise ValueError(f"{files[0]} has no examples. Set root to {_LAYOUT}.")
+    examples = _examples(not_all_empty(files), name)
     tokenizer = load_tokenizer(tokenizer)
     if tokenizer.pad_token_id is None:
         raise ValueError("GLUE's batches need a padding token. Set tokenizer.pad_token, or use BERT's tokenizer.")
@@ -87,6 +88,24 @@ class Sentences(BatchLoader):
         return {**batch, "labels": self._labels[indices]}
 
 
+def _examples(files: list[Path], task: str) -> list[_Example]:
+    """Join a split's files. A form of it (a whole file, or a set of shards) that repeats another is left out."""
+    forms: dict[tuple[str, ...], list[_Example]] = {}
+    for path in files:
+        shard = _SHARD.fullmatch(path.stem)
+        examples = (_read_tsv if _is_tsv(path) else _read_parquet)(path, task)
+        forms.setdefault(shard.groups() if shard else (path.name,), []).extend(examples)
+    distinct = {frozenset((*texts, label) for texts, label in examples): examples for examples in forms.values()}
+    distinct = {own: examples for own, examples in distinct.items() if not any(own < other for other in distinct)}
+    if len(distinct) < sum(map(bool, forms.values())):
+        warn(
+            f"{files[0].parent} has the same examples twice among {[path.name for path in files]}. They are read once."
+        )
+    if not (joined := [example for examples in distinct.values() for example in examples]):
+        raise ValueError(f"{files[0]} has no examples. Set root to {_LAYOUT}.")
+    return joined
+
+
 def _plain(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "")
 
@@ -110,9 +129,9 @@ def _find(root: Path, task: str, split: str) -> list[Path]:
 
 
 def _read_tsv(path: Path, name: str) -> list[_Example]:
-    task, examples = _TASKS[name], []
+    task, examples, text = _TASKS[name], [], "".join(read_text(path))
     # The files quote nothing, so a CSV reader would join the lines that have a lone quotation mark.
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), start=1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     for number, line in lines[name != "cola" :]:  # CoLA alone has no header
         cells = line.split("\t")
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import itertools
 import os
 import re
@@ -14,13 +15,14 @@ import numpy as np
 import torch
 
 from composer_data_text._blocks import TokenBlocks
-from composer_data_text._files import existing
+from composer_data_text._files import each_once, existing, warn
 from composer_data_text._tokens import encode_documents, load_tokenizer, masking_for
 
-_LAYOUT = "a folder from save_to_disk, a folder of files such as train.jsonl and test.parquet, or 'hf://OWNER/NAME'"
+_LAYOUT = "a file such as train.jsonl or test.parquet, a folder of them or from save_to_disk, or 'hf://OWNER/NAME'"
 _HUB = re.compile(r"hf://(?:datasets/)?(.+)")
 _VALIDATION = ("validation", "val", "valid", "dev")
 _STAND_INS = {"test": _VALIDATION} | dict.fromkeys(_VALIDATION, (*_VALIDATION, "test"))
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
 _DOCUMENTS_AT_ONCE = 1000
 
 
@@ -38,7 +40,8 @@ def lm_dataset(
     """Return a loader of a data set's documents, joined and cut into blocks. It holds four bytes a token in memory.
 
     Args:
-        root: A ``DatasetDict``, a folder from ``save_to_disk``, a folder of data files, or ``'hf://OWNER/NAME'``.
+        root: A ``DatasetDict``, a folder from ``save_to_disk``, a data file or a folder of them, or
+            ``'hf://OWNER/NAME'``. A single file is the split that its name says, and otherwise ``'train'``.
         split: A split of the set. ``'val'``, ``'valid'`` and ``'dev'`` all mean ``'validation'``. That and ``'test'``
             stand in for each other if one is missing.
         batch_size: Blocks per batch and rank.
@@ -81,9 +84,42 @@ def _open(root: Any, name: str | None) -> Any:
     if path is None:
         return root
     try:
-        return datasets.load_from_disk(str(path)) if is_saved else datasets.load_dataset(str(path.resolve()), name)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise ValueError(f"Cannot read {path}: {error.__cause__ or error}. Set root to {_LAYOUT}.") from error
+        return datasets.load_from_disk(str(path)) if is_saved else _load_files(path, name)
+    except (OSError, ValueError, StopIteration, datasets.exceptions.DatasetsError) as error:
+        cause = _empty_file(path) or str(error.__cause__ or error) or "it has no rows"
+        raise ValueError(f"Cannot read {path}: {cause.rstrip('.')}. Set root to {_LAYOUT}.") from error
+
+
+def _load_files(path: Path, name: str | None) -> Any:
+    import datasets
+
+    if not path.is_dir():
+        words = re.findall("[a-z]+", path.name.lower())
+        split = next((word for word in words if word in ("train", *_STAND_INS)), "train")
+        return datasets.load_dataset(str(path.parent.resolve()), name, data_files={split: glob.escape(path.name)})
+    folder = str(path.resolve())
+    found = datasets.load_dataset_builder(folder, name).config.data_files or {}
+    listed = {str(split): [Path(file) for file in files] for split, files in found.items()}
+    if not all(file.is_file() for files in listed.values() for file in files):  # a data card may name any address
+        return datasets.load_dataset(folder, name)
+    kept = {split: _usable(files) for split, files in listed.items()}
+    patterns = {split: [glob.escape(str(file)) for file in files] for split, files in kept.items() if files}
+    return datasets.load_dataset(folder, name, data_files=None if kept == listed or not patterns else patterns)
+
+
+def _usable(files: list[Path]) -> list[Path]:
+    """Leave out empty files, links to the others, and what ``gunzip -k`` and its like unpacked."""
+    if empty := [file for file in files if not file.stat().st_size]:
+        warn(f"{', '.join(map(str, empty[:5]))} is empty, and is left out. Fetch or write it again, or remove it.")
+    files = [file for file in files if file not in empty]
+    unpacked = {file.with_suffix("") for file in files if file.suffix.lower() in _PACKED}
+    return each_once(file for file in files if file not in unpacked)
+
+
+def _empty_file(path: Path) -> str | None:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    empty = (file for file in files if file.is_file() and not file.name.startswith(".") and not file.stat().st_size)
+    return next((f"{file.name} is empty" for file in empty), None)
 
 
 def _choose(splits: Any, split: str, source: str) -> Any:

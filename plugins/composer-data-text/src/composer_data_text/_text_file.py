@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from composer_data_text._blocks import TokenBlocks
-from composer_data_text._files import Root, existing, is_training, read_text
-from composer_data_text._tokens import Masking, encode_documents, load_tokenizer, masking_for
+from composer_data_text._decoding import read_text
+from composer_data_text._encoding import encode_characters, encode_document, joined
+from composer_data_text._files import Root, each_once, existing, is_training, not_all_empty
+from composer_data_text._tokens import Masking, load_tokenizer, masking_for
 
 _LAYOUT = "a text file, or a folder of .txt files"
 _MASK = "[MASK]"
@@ -48,20 +47,21 @@ def text_file(
     training = is_training(split)
     if not 0 <= held_out < 1 or not (training or held_out):
         raise ValueError(f"held_out is a fraction below 1, and above 0 if there is a test split, not {held_out}.")
-    texts = [read_text(path, encoding) for path in _text_files(existing(root, _LAYOUT))]
+    texts = (read_text(path, encoding) for path in _text_files(existing(root, _LAYOUT)))
     if tokenizer is None:
-        tokens, alphabet = _encode_characters("".join(texts))
+        pieces, alphabet = encode_characters(itertools.chain.from_iterable(texts))
         masking = None if mlm_probability is None else Masking(mlm_probability, len(alphabet), len(alphabet))
         vocab_size = len(alphabet) + (masking is not None)
         make_tokenizer = functools.partial(_character_tokenizer, alphabet, masking is not None)
     else:
         tokenizer = load_tokenizer(tokenizer)
-        tokens = torch.cat([torch.tensor(ids, dtype=torch.int32) for ids in encode_documents(tokenizer, texts)])
+        pieces = [piece for text in texts for piece in encode_document(tokenizer, text)]
         masking, vocab_size = masking_for(tokenizer, mlm_probability), len(tokenizer)
         make_tokenizer = functools.partial(load_tokenizer, tokenizer)
-    cut = int(len(tokens) * (1 - held_out))
+    total = sum(map(len, pieces))
+    cut = int(total * (1 - held_out))
     return TokenBlocks(
-        tokens[:cut] if training else tokens[cut:],
+        joined(pieces, 0, cut) if training else joined(pieces, cut, total),
         source=str(root),
         vocab_size=vocab_size,
         batch_size=batch_size,
@@ -74,19 +74,11 @@ def text_file(
 
 def _text_files(root: Path) -> list[Path]:
     if not root.is_dir():
-        return [root]
+        return not_all_empty([root])
     visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
     if not (files := sorted(path for path in visible if path.suffix.lower() == ".txt" and path.is_file())):
         raise FileNotFoundError(f"{root} has no .txt file. Set root to {_LAYOUT}.")
-    return files
-
-
-def _encode_characters(text: str) -> tuple[Tensor, str]:
-    """Return each character's place in the sorted alphabet, and that alphabet."""
-    points = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
-    is_used = np.bincount(points) > 0
-    places = np.cumsum(is_used, dtype=np.int32) - 1
-    return torch.from_numpy(places[points]), "".join(map(chr, np.flatnonzero(is_used)))
+    return not_all_empty(each_once(files))
 
 
 def _character_tokenizer(alphabet: str, has_mask: bool) -> Any:

@@ -1,11 +1,12 @@
 """Read a recipe from a file or the bundle, and a ``KEY=VALUE`` setting from the command line."""
 
-import codecs
 import contextlib
+import math
 import os
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import tomli
 
 from composer_recipes._names import match, nearest
@@ -70,12 +71,12 @@ def _locate(name: str) -> Path:
 
 def _decode(raw: bytes, name: str) -> str:
     """Accept what editors on Windows write: a byte-order mark, UTF-16, and any line ending."""
-    try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise RecipeError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # UTF-16 and UTF-32 count only with a mark. No code pages: nothing tells those apart for sure.
+    found = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=math.inf).best()
+    if found is None:
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise RecipeError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse(text: str, name: str) -> dict[str, Any]:
