@@ -54,6 +54,7 @@ class Restoration:
     ) -> None:
         names = {kind: set(contents["state"].get(kind, ())) for kind in ("model", "algorithms", "callbacks")}
         self._averaged = {name for name, one in contents["state"].get("optimizers", {}).items() if "average" in one}
+        self.data_version: int = contents["state"].get("data_version", 1)
         self._shards = contents.pop("shards", None)
         drop_keys(contents, ignore_keys)
         self._contents, self._is_autoresume, self._strict = contents, is_autoresume, strict

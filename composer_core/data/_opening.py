@@ -11,6 +11,7 @@ from composer_core.basics.hooks import call_hook
 from composer_core.data._dataloader import DataLoaderFeed
 from composer_core.data._feed import Feed, ListFeed, Share
 from composer_core.data._indexed import BatchLoaderFeed
+from composer_core.data._joining import join_run
 from composer_core.data._samplers import is_sharded
 from composer_core.data._sharing import check_distributed_sampler, object_to, reads_a_shared_dataset_whole
 from composer_core.data._stream import StreamFeed
@@ -22,6 +23,7 @@ def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int |
     """Return the feed that suits a dataloader."""
     if subset_num_batches is not None and (not isinstance(subset_num_batches, int) or subset_num_batches < -1):
         raise ValueError(f"A subset is a number of batches, or -1 for all of them, not {subset_num_batches!r}.")
+    join_run(spec.dataloader, state)
     loader, limit = spec.dataloader, None if subset_num_batches == -1 else subset_num_batches
     share = Share(state.parallelism.data_rank, state.parallelism.data_world_size)
     if isinstance(loader, BatchLoader):

@@ -35,6 +35,7 @@ def collect(state: _State, weights_only: bool = False) -> dict[str, Any]:
         "weight_sets": state.weight_sets,
         "eval_weights": state.eval_weights,
         "integrations": getattr(state.model, "get_metadata", dict)(),
+        "data_version": state._data_version,
     }
     contents: dict[str, Any] = {"composer_version": __version__}
     if weights_only:

@@ -101,6 +101,7 @@ class State:
         self.profiler: Any = None
         self._progress = Progress()
         self._teachers: list[str] = []  # the modules that methods which rebuild the model do not see
+        self._data_version = 2  # how builders split and label files. A run keeps the one that it began with
 
         self.timestamp = self.previous_timestamp = Timestamp()
         self.eval_timestamp = self.predict_timestamp = Timestamp()

@@ -175,6 +175,7 @@ class Trainer:
             callbacks=callbacks,
         )
         state.scale_schedule_ratio, state.parallelism = scale_schedule_ratio, parallelism
+        state._data_version = restoration.data_version if restoration else state._data_version
         state.named_optimizers = dict(optimizers) if isinstance(optimizers, dict) else {}
         state._teachers = _build.teachers_to_spare(state, restoration)
         if profiler is not None:

@@ -23,6 +23,12 @@ def classes(root):
         ("pets/train/cat pets/val/cat cars/train/van", "pets would be one class, mixing train, val"),
         ("cat/train cat/test dog/train dog/test", "ROOT/SPLIT/CLASS"),
         ("train_set/a train_set/b test_set/a test_set/b", "train_set, test_set .* look like splits"),
+        ("train test", "test, train in .* may be splits"),
+        ("train test1", "may be splits"),
+        ("Train_Images/cat Train_Images/dog test_images", "may be splits"),
+        ("train-jpg PublicTest val_v2", "may be splits"),
+        ("seg_train seg_test", "may be splits"),
+        ("train2017 val2017 unlabeled2017", "may be splits"),
         ("bus/day car/day train/day train/night", "has train, named like a split, .*: bus, car"),
         ("control/day1 test/day1 invalid/day1", "has test, named like a split, .*: control, invalid"),
     ],
@@ -62,6 +68,7 @@ def test_a_single_class_is_pointed_out(sets):
         ("train/a train/b test . train", ["a", "b"]),
         ("train/bus/day train/train/day", ["bus", "train"]),
         ("test_tube train_station", ["test_tube", "train_station"]),
+        ("bus car train", ["bus", "car", "train"]),
         ("a/day a/night b/day", ["a", "b"]),
     ],
 )
@@ -77,3 +84,39 @@ def test_each_format_that_pillow_reads_counts(sets):
         sets.image(f"{name}/0.{name}")
     dataset = image_folder(sets.root, split="train", batch_size=1, size=8, num_workers=0).dataset
     assert [dataset.classes[dataset[index][1]] for index in range(len(dataset))] == formats
+
+
+@pytest.mark.parametrize("folders", ["train test masks", "train_images/cat train_images/dog mystery"])
+def test_what_may_be_splits_among_other_folders_is_pointed_out(sets, folders):
+    with pytest.warns(UserWarning, match="may be splits"):
+        classes(lay_out(sets, folders))
+
+
+@pytest.mark.filterwarnings("ignore:Links such as")
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"cat/all": "."},
+        {"cat/up": "..", "cat/inner/top": "../../.."},
+        {"all": "."},
+        {"cat/a_link": "inner"},
+        {"cat/dogs": "../dog", "dog/cats": "../cat/inner"},
+        {"cat/knot": "knot"},
+    ],
+)
+def test_links_to_folders_bring_no_image_twice(sets, links):
+    lay_out(sets, "cat cat/inner dog")
+    for name, target in links.items():
+        (sets.root / name).symlink_to(target)
+    dataset = image_folder(sets.root, split="train", batch_size=1).dataset
+    expected = [("cat/0.png", 0), ("cat/inner/0.png", 0), ("dog/0.png", 1)]
+    assert dataset.samples == [(str(sets.root / name), label) for name, label in expected]
+
+
+def test_links_to_folders_elsewhere_are_followed_in_order_of_name(sets):
+    lay_out(sets, "store/cats store/more pets/dog/b")
+    (sets.root / "pets/cat").symlink_to("../store/cats")
+    (sets.root / "pets/dog/a").symlink_to("../../store/more")
+    dataset = image_folder(sets.root / "pets", split="train", batch_size=1).dataset
+    expected = [str(sets.root / "pets" / name / "0.png") for name in ("cat", "dog/a", "dog/b")]
+    assert [path for path, _ in dataset.samples] == expected

@@ -1,3 +1,7 @@
+import json
+import struct
+import zlib
+
 import nibabel
 import numpy as np
 import pytest
@@ -89,9 +93,9 @@ def test_a_folder_without_splits_is_split_by_holdout_even_if_a_class_is_called_t
     paths = {str(sets.image(f"{name}/{number}.png")) for name in ("bus", "train") for number in range(5)}
     with pytest.raises(FileNotFoundError, match="holdout=0.1"):
         image_folder(sets.root, split="test", **PLAIN)
-    train, test = (image_folder(sets.root, split=s, holdout=0.2, **PLAIN).dataset.samples for s in ("train", "test"))
+    train, test = (image_folder(sets.root, split=s, holdout=2, **PLAIN).dataset.samples for s in ("train", "test"))
     assert sorted(path for path, _ in train + test) == sorted(paths)
-    assert [label for _, label in test] == [0, 1]
+    assert len(test) == 2
 
 
 def test_imagenet_reads_the_kaggle_archive(sets):
@@ -183,8 +187,8 @@ def test_missing_and_corrupt_coco_files_are_named(sets):
 @pytest.mark.parametrize("layout", ["2021", "2023", "decathlon"])
 def test_brats_holds_out_whole_cases_and_standardises_each_scan_over_the_brain(sets, layout):
     root = sets.brats(layout)
-    assert len(brats(root, split="train", **WHOLE).dataset) == 4 * 3
-    scans, masks = only_batch(brats(root, split="val", size=10, **WHOLE))
+    assert len(brats(root, split="train", holdout=1, **WHOLE).dataset) == 4 * 3
+    scans, masks = only_batch(brats(root, split="val", holdout=1, size=10, **WHOLE))
     assert scans.shape == (3, 4, 10, 10)
     assert scans[0, :, :, 5].argmax(dim=1).tolist() == [1, 2, 3, 4]
     assert masks[0, :, 5].tolist() == [0, 0, 0, 0, 3, 0, 0, 0, 0, 0]
@@ -194,15 +198,15 @@ def test_brats_holds_out_whole_cases_and_standardises_each_scan_over_the_brain(s
 
 
 def relabelled_brats(sets, layout, labels):
-    """Each slice of the held-out case has one label throughout."""
+    """Each slice of the last case has one label throughout."""
     (path,) = sets.brats(layout).glob("BraTS_4/*seg.nii.gz")
     nibabel.save(nibabel.Nifti1Image(np.tile(np.uint8(labels), (8, 8, 1)), np.eye(4)), path)
-    return brats(sets.root, split="val", size=8, **WHOLE)
+    return brats(sets.root, split="train", holdout=0, size=8, shuffle=False, **WHOLE)
 
 
 @pytest.mark.parametrize("labels", [[0, 3, 4], [0, 2, 4]])
 def test_brats_keeps_the_resection_cavity_apart(sets, labels):
-    assert only_batch(relabelled_brats(sets, "2023", labels))[1].unique().tolist() == labels
+    assert only_batch(relabelled_brats(sets, "2023", labels))[1][-3:].unique().tolist() == labels
 
 
 @pytest.mark.parametrize(("labels", "message"), [([0, 3, 4], "both labels 3 and 4"), ([0, 1, 5], r"labels \[5\]")])
@@ -215,7 +219,58 @@ def test_missing_and_corrupt_brats_volumes_are_named(sets):
     path = sets.brats() / "BraTS_4/BraTS_4_t2.nii.gz"
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(ValueError, match="Cannot read .*BraTS_4_t2"):
-        only_batch(brats(sets.root, split="val", **WHOLE))
+        only_batch(brats(sets.root, split="train", holdout=0, **WHOLE))
     path.unlink()
     with pytest.raises(FileNotFoundError, match="BraTS_4 has no 't2' volume"):
         brats(sets.root, split="val", **WHOLE)
+
+
+def test_an_empty_file_is_called_empty(sets):
+    (sets.folder() / "val/dog/1.png").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"1\.png: it is empty"):
+        only_batch(image_folder(sets.root, split="val", **PLAIN))
+    (sets.root / "train.tar").touch()
+    with pytest.raises(ValueError, match=r"train\.tar: it is empty"):
+        webdataset(sets.root, split="train", **PLAIN)
+
+
+@pytest.mark.parametrize(("setting", "limit"), [(Image.MAX_IMAGE_PIXELS, "178,956,970"), (None, "1,000,000,000")])
+def test_an_image_past_the_limit_is_refused_from_its_header(sets, monkeypatch, setting, limit):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", setting)
+    path = sets.folder() / "val/dog/1.png"
+    content = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", 40_000, 40_000) + content[24:29]
+    path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+    with pytest.raises(ValueError, match=rf"1\.png has more than the limit of {limit} pixels"):
+        only_batch(image_folder(sets.root, split="val", **PLAIN))
+
+
+def test_a_size_past_the_limit_is_refused(sets):
+    with pytest.raises(ValueError, match="the limit is 16,384"):
+        image_folder(sets.folder(), split="val", batch_size=1, size=224_224)
+
+
+@pytest.mark.parametrize("build", [webdataset, brats])
+def test_a_link_back_to_the_root_brings_no_shard_or_case_twice(sets, build):
+    root = getattr(sets, build.__name__)()
+    expected = len(build(root, split="train", **WHOLE).dataset)
+    (root / "All").symlink_to(".")
+    with pytest.warns(UserWarning, match="All.* are left out"):
+        assert len(build(root, split="train", **WHOLE).dataset) == expected
+
+
+def test_a_compressed_shard_is_named_unless_it_is_there_unpacked(sets):
+    for name in ("train-festival-0.tar.gz", "train-festival-2.tar.gz"):
+        (sets.root / name).touch()
+    with pytest.warns(UserWarning, match="such as .*festival-2.tar.gz are left out"):
+        assert len(webdataset(sets.webdataset(), split="train", **WHOLE).dataset) == 10
+
+
+def test_a_scene_in_two_formats_and_a_detection_listed_twice_are_read_once(sets):
+    sets.image("ADEChallengeData2016/images/training/0.png")
+    with pytest.warns(UserWarning, match="in two formats"):
+        assert len(ade20k(sets.ade20k(), split="train", **WHOLE).dataset) == 10
+    path = sets.coco() / "annotations/instances_val2017.json"
+    document = json.loads(path.read_bytes())
+    path.write_text(json.dumps(document | {"images": document["images"] * 2}))
+    assert len(coco(sets.root, split="val", **WHOLE).dataset) == 10

@@ -59,7 +59,7 @@ def test_min_scale_zooms_in_by_up_to_its_share_of_the_area(sets, output):
 
 
 def test_holdout_becomes_the_val_split(sets, output):
-    assert pack(sets.folder() / "train", output, size=4, holdout=0.2) == {"train": 8, "val": 2}
+    assert pack(sets.folder() / "train", output, size=4, holdout=2) == {"train": 8, "val": 2}
 
 
 def test_holdout_leaves_a_folders_own_evaluation_images_as_the_test_split(sets, output):

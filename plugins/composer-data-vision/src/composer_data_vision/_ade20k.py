@@ -1,5 +1,6 @@
 """ADE20K's scene parsing benchmark, with 150 classes."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils import data
 
 from composer_data_vision._augment import IMAGENET_MEAN, IMAGENET_STD, Normalize
-from composer_data_vision._checks import Root, check_count, check_split, corrupt, find, folder_at
+from composer_data_vision._checks import Root, check_size, check_split, corrupt, find, folder_at, warn
 from composer_data_vision._files import data_loader, images_under, pixels, read_image, read_rgb
 
 _LAYOUT = (
@@ -40,7 +41,7 @@ def ade20k(
         raise ValueError(f"Need 0 < min_resize_scale <= max_resize_scale, not {min_resize_scale}, {max_resize_scale}.")
     training = check_split(split) == "train"
     pairs = _pairs(folder_at(root, _LAYOUT), "training" if training else "validation")
-    dataset = _Scenes(pairs, check_count("size", size), (min_resize_scale, max_resize_scale) if training else None)
+    dataset = _Scenes(pairs, check_size(size), (min_resize_scale, max_resize_scale) if training else None)
     return data_loader(
         dataset, training=training, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, num_workers=num_workers
     )
@@ -50,7 +51,10 @@ def _pairs(root: Path, name: str) -> list[tuple[str, str]]:
     images = find(root, [f"images/{name}", f"ADEChallengeData2016/images/{name}"], _LAYOUT)
     annotations = find(images.parents[1], [f"annotations/{name}"], _LAYOUT)
     masks = {Path(path).stem: path for path in images_under(annotations)}
-    paths = list(images_under(images))
+    every = images_under(images)
+    paths = list({os.path.splitext(path)[0]: path for path in every}.values())
+    if len(paths) < len(every):
+        warn(f"{images} has {len(every) - len(paths)} images in two formats. Each is read once.")
     if not paths:
         raise FileNotFoundError(f"{images} holds no image. Expected {_LAYOUT}.")
     if unlabelled := [path for path in paths if Path(path).stem not in masks]:

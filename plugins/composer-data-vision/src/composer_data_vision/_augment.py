@@ -64,6 +64,8 @@ class Normalize:
                 f"mean and std must each be one number or {channels}, one per channel, with std above 0. "
                 f"Got {mean!r} and {std!r}."
             )
+        self.mean, self.std = mean, std
+        self.original: Normalize | None = None  # the builder's, where this one is a model's
         self._scale, self._shift = 1 / (255 * stds), -means / stds
 
     def __call__(self, images: Tensor) -> Tensor:

@@ -2,14 +2,19 @@
 
 import os
 import random
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+from composer_core import dist
 
 Root = str | os.PathLike[str]
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 # Most sets on disk have one labelled split for evaluation, under either name.
 SPLIT_CHOICES = {"train": ("train",), "val": ("val", "test"), "test": ("test", "val")}
+MOST_PIXELS = 1_000_000_000
+_LONGEST_SIDE = 16_384
 _T = TypeVar("_T")
 
 
@@ -23,6 +28,12 @@ def check_count(name: str, value: int, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return value
+
+
+def check_size(size: int, least: int = 1) -> int:
+    if check_count("size", size, least) > _LONGEST_SIDE:
+        raise ValueError(f"size is an image's side in pixels, and the limit is {_LONGEST_SIDE:,}. Got {size:,}.")
+    return size
 
 
 def check_min_scale(min_scale: float) -> float:
@@ -39,17 +50,15 @@ def held_out(total: int, holdout: float) -> int:
     return int(held)
 
 
-def spread_part(items: Sequence[_T], holdout: float, training: bool) -> list[_T]:
-    """Return the items that ``holdout`` keeps, or else those it holds out: evenly spread, as files come sorted."""
-    held, total = held_out(len(items), holdout), len(items)
-    return [item for at, item in enumerate(items) if (at * held // total == (at + 1) * held // total) == training]
+def check_share(share: float) -> float:
+    if not 0 < share < 1:
+        raise ValueError(f"share is a fraction between 0 and 1, not {share!r}.")
+    return share
 
 
 def random_parts(items: Sequence[_T], share: float) -> tuple[list[_T], list[_T]]:
     """Return the items that ``share`` keeps and those it holds out: in order, and the same on every call."""
-    if not 0 < share < 1:
-        raise ValueError(f"share is a fraction between 0 and 1, not {share!r}.")
-    held = set(random.Random(0).sample(range(len(items)), held_out(len(items), share)))
+    held = set(random.Random(0).sample(range(len(items)), held_out(len(items), check_share(share))))
     return [item for at, item in enumerate(items) if at not in held], [items[at] for at in sorted(held)]
 
 
@@ -72,4 +81,12 @@ def find(folder: Path, candidates: Iterable[str], layout: str) -> Path:
 
 def corrupt(path: object, cause: object, layout: str) -> ValueError:
     """Return the error for a file that cannot be read."""
+    if isinstance(path, str | Path) and os.path.isfile(path) and not os.path.getsize(path):
+        cause = "it is empty"
     return ValueError(f"Cannot read {path}: {str(cause).rstrip('.')}. Expected {layout}. Replace or remove the file.")
+
+
+def warn(message: str) -> None:
+    """Warn, on rank 0 only."""
+    if dist.get_global_rank() == 0:
+        warnings.warn(message, stacklevel=2)

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from composer_core.batches import Rows
 from composer_data_vision._augment import IMAGENET_MEAN, IMAGENET_STD, Normalize
-from composer_data_vision._checks import Root, check_count, check_split, corrupt, find, folder_at
+from composer_data_vision._checks import Root, check_size, check_split, corrupt, find, folder_at
 from composer_data_vision._files import data_loader, pixels, read_rgb
 
 _LAYOUT = "annotations/instances_train2017.json with its images in train2017/, and the same for val2017"
@@ -43,7 +43,7 @@ def coco(
     dataset = _Detections(
         find(folder, [f"annotations/instances_{name}.json"], _LAYOUT),
         find(folder, [name, f"images/{name}"], _LAYOUT),
-        check_count("size", size),
+        check_size(size),
         training,
         augment,
     )
@@ -106,7 +106,10 @@ def _parse(document: Any) -> tuple[list[str], list[tuple[str, list[_Object]]]]:
         objects[item["image_id"]].append((x, y, x + width, y + height, *facts))
     if not objects:
         raise ValueError("it lists no image")
-    samples = [(image["file_name"], objects[image["id"]]) for image in document["images"]]
+    listed = dict.fromkeys(
+        (image["file_name"], image["id"]) for image in document["images"]
+    )  # merged files repeat some
+    samples = [(name, objects[number]) for name, number in listed]
     return ["background", *(category["name"] for category in categories)], samples
 
 

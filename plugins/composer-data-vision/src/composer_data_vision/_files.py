@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils import data
 
 from composer_core import dist
-from composer_data_vision._checks import check_count, corrupt
+from composer_data_vision._checks import MOST_PIXELS, check_count, corrupt
+from composer_data_vision._walking import files_under, names_under
 
 # Pillow also opens icons, drawings, video and scientific containers. Beside a data set's images, those are strays.
 _NOT_PHOTOS = ("BUFR", "CUR", "EPS", "FLI", "GRIB", "HDF5", "ICNS", "ICO", "IPTC", "MPEG", "WMF")
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "Thumbs.db", "desktop.ini")
 
 
 def image_extensions() -> set[str]:
@@ -31,32 +31,35 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
 
-def is_stray(name: str) -> bool:
-    """Whether a file or folder is the litter of an operating system or an editor, such as ``._photo.jpg``."""
-    return name.startswith(".") or name in _LITTER
-
-
-def files_under(folder: Path) -> Iterator[str]:
-    """Yield the path of each file at any depth, in an order that is the same on every machine."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not is_stray(name))
-        yield from (os.path.join(parent, name) for name in sorted(files) if not is_stray(name))
-
-
-def images_under(folder: Path) -> Iterator[str]:
-    """Yield those that are images."""
+def images_under(folder: Path) -> list[str]:
+    """Return the path of each image at any depth."""
     readable = image_extensions()
-    return (path for path in files_under(folder) if suffix_of(path) in readable)
+    return [path for path in files_under(folder) if suffix_of(path) in readable]
+
+
+def has_image(folder: Path) -> bool:
+    readable = image_extensions()
+    return any(suffix_of(name) in readable for name in names_under(folder))
 
 
 def read_image(path: str | Path, layout: str, contents: bytes | None = None) -> Image.Image:
     """Decode a file as it is stored. With ``contents``, ``path`` only names it."""
     try:
         with Image.open(path if contents is None else io.BytesIO(contents)) as image:
+            if image.width * image.height > MOST_PIXELS:  # known from the header, before anything is decoded
+                raise Image.DecompressionBombError
             image.load()
             return image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise corrupt(path, error, layout) from error
+    except Image.DecompressionBombError as error:
+        raise _too_large(path) from error
+    except (OSError, SyntaxError, ValueError) as error:
+        raise corrupt(path, "it is empty" if contents == b"" else error, layout) from error
+
+
+def _too_large(path: str | Path) -> ValueError:
+    limit = min(2 * (Image.MAX_IMAGE_PIXELS or MOST_PIXELS), MOST_PIXELS)  # Pillow refuses at twice its setting
+    more = f" Setting PIL.Image.MAX_IMAGE_PIXELS = None raises the limit to {MOST_PIXELS:,}." * (limit < MOST_PIXELS)
+    return ValueError(f"{path} has more than the limit of {limit:,} pixels. Shrink it, or cut it into tiles.{more}")
 
 
 def read_rgb(path: str | Path, layout: str, contents: bytes | None = None, *, upright: bool = False) -> Image.Image:

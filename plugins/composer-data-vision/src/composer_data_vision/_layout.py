@@ -2,26 +2,26 @@
 
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from composer_core import dist
-from composer_data_vision._checks import SPLIT_NAMES
-from composer_data_vision._files import files_under, image_extensions, images_under, is_stray, suffix_of
+from composer_data_vision._checks import SPLIT_NAMES, warn
+from composer_data_vision._files import has_image, image_extensions, suffix_of
+from composer_data_vision._walking import files_under, is_stray, subfolders
 
 _LIKE_TRAIN = re.compile(r"(?<![a-z])train(ing)?(set|data|images)?(?![a-z])")
 _LIKE_EVAL = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|dev)(set|data|images)?(?![a-z])")
+_FILLER = re.compile("images?|imgs?|photos|pics|data|set|files|jpe?g|png|tiff?|public|private|resized|stage|final")
+_TRAINING_SPLIT = re.compile("train(ing)?(labell?ed)?[ab]?")
+_OTHER_SPLIT = re.compile(
+    "(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|pred(ict)?|submission|(?=unl))(unlabell?ed)?[ab]?"
+)
 _PICTURES = ("avif", "heic", "heif", "jxl", "svg", "dcm", "dng", "cr2", "cr3", "nef", "arw", "exr")
 _MOST_STRAY_IMAGES = 9  # a cover or a figure may lie beside the classes
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name)), key=str)
-
-
 def class_folders(folder: Path) -> list[Path]:
-    return [path for path in subfolders(folder) if next(images_under(path), None)]
+    return [path for path in subfolders(folder) if has_image(path)]
 
 
 def check_splits(root: Path, splits: Mapping[str, Path]) -> None:
@@ -35,7 +35,7 @@ def check_splits(root: Path, splits: Mapping[str, Path]) -> None:
             f"{_names(others)}. If they are all classes, move them into {root / 'train'}. If they are splits, name "
             "them train, val and test. Otherwise move the others away."
         )
-    _warn(f"The images in {_names(others)} under {root} are left out. The splits read are {_names(splits.values())}.")
+    warn(f"The images in {_names(others)} under {root} are left out. The splits read are {_names(splits.values())}.")
 
 
 def check_unsplit(root: Path) -> None:
@@ -46,6 +46,7 @@ def check_unsplit(root: Path) -> None:
         raise ValueError(f"{root} would have the one class {classes[0].name}. Give {classes[0]} as the root. {cure}")
     if (pair := _train_and_eval(classes)) and _share_classes(*pair):
         raise ValueError(f"{_names(pair)} in {root} look like splits. Rename them to train and test. {cure}")
+    _check_competition(root, classes, cure)
     for folder in classes:
         if pair := _train_and_eval(subfolders(folder)):
             raise ValueError(
@@ -54,25 +55,56 @@ def check_unsplit(root: Path) -> None:
             )
 
 
+def _check_competition(root: Path, classes: list[Path], cure: str) -> None:
+    """Object to splits that share no class, because one has its labels in file names or a table, or has none."""
+    training = [path for path in classes if _TRAINING_SPLIT.fullmatch(_stem(path))]
+    others = [path for path in classes if _OTHER_SPLIT.fullmatch(_stem(path))]
+    pairs = [(one, other) for one in classes if _LIKE_TRAIN.search(one.name.lower()) for other in _twins(one, classes)]
+    splits = {*(training + others if training and others else ()), *(path for pair in pairs for path in pair)}
+    message = (
+        f"{_names(sorted(splits or training))} in {root} would be taken for classes, but may be splits. Put the "
+        f"labelled images in {root / 'train' / 'CLASS'}, or give the folder that holds the classes as the root. {cure}"
+    )
+    if splits and len(splits) == len(classes):
+        raise ValueError(message)
+    if splits or any(len(class_folders(path)) > 1 for path in training):
+        warn(message)
+
+
+def _stem(folder: Path) -> str:
+    """``Train_Images-v2`` is ``train``."""
+    return _FILLER.sub("", re.sub("[^a-z]+", "", re.sub(r"v\d+|\d+x\d+", "", folder.name.lower())))
+
+
+def _twins(training: Path, folders: list[Path]) -> list[Path]:
+    """Return the folders with the same name but for the split, as ``seg_test`` has beside ``seg_train``."""
+    rest = _LIKE_TRAIN.sub("*", training.name.lower())
+    return [path for path in folders if path != training and _LIKE_EVAL.sub("*", path.name.lower()) == rest]
+
+
 def labelled_images(folder: Path) -> list[tuple[str, str]]:
     """Return the path and class of each image in a split's folder, and warn of what seems meant to be among them."""
     readable, labelled = image_extensions(), []
-    for inner in subfolders(folder):
-        files = list(files_under(inner))
+    real = {inner: str(inner.resolve()) for inner in subfolders(folder)}
+    classes = set(real.values())
+    if len(classes) < len(real):
+        warn(f"Two classes in {folder} are the same folder, through a link. Remove the link.")
+    for inner in real:
+        files = files_under(inner, elsewhere=classes - {real[inner]})
         images = [(path, inner.name) for path in files if suffix_of(path) in readable]
         if files and not images:
-            _warn(f"{inner} is not a class: it has no image that Pillow reads, only files such as {files[0]}.")
+            warn(f"{inner} is not a class: it has no image that Pillow reads, only files such as {files[0]}.")
         elif unread := [path for path in files if suffix_of(path) in _PICTURES and suffix_of(path) not in readable]:
-            _warn(f"Pillow cannot read {len(unread)} images such as {unread[0]}, which are left out. Convert them.")
+            warn(f"Pillow cannot read {len(unread)} images such as {unread[0]}, which are left out. Convert them.")
         labelled += images
     if labelled and (loose := _loose_images(folder)) > _MOST_STRAY_IMAGES:
-        _warn(f"{loose} images directly in {folder} are left out. Move each into the folder of its class.")
+        warn(f"{loose} images directly in {folder} are left out. Move each into the folder of its class.")
     return labelled
 
 
 def check_class_count(folder: Path, classes: Collection[str]) -> None:
     if len(classes) == 1:
-        _warn(f"{folder} has only one class, {min(classes)}, so every label is 0. Give each class a folder there.")
+        warn(f"{folder} has only one class, {min(classes)}, so every label is 0. Give each class a folder there.")
 
 
 def _is_unlabelled_split(folder: Path) -> bool:
@@ -97,8 +129,3 @@ def _loose_images(folder: Path) -> int:
 def _names(folders: Iterable[Path]) -> str:
     names = [path.name for path in folders]
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _warn(message: str) -> None:
-    if dist.get_global_rank() == 0:
-        warnings.warn(message, stacklevel=2)

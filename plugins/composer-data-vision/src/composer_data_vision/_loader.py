@@ -3,11 +3,12 @@
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_core.loader import BatchLoader, LoaderSubset
 from composer_data_vision._augment import Normalize, Statistic, flip_, flip_mode, pad_crop
 from composer_data_vision._checks import check_count, check_split, held_out, random_parts
+from composer_data_vision._statistics import compare
 
 
 class ImageLoader(BatchLoader):
@@ -54,6 +55,11 @@ class ImageLoader(BatchLoader):
         if self._pad:
             images = pad_crop(images, self._pad, generator)
         return self._normalize(flip_(images, self._flip, indices, epoch, generator)), self.labels[indices]
+
+    def join_run(self, model: nn.Module, data_version: int) -> None:
+        """Warn if pretrained weights expect a normalisation far from this one. The Trainer calls this."""
+        cure = "Build an ImageLoader(loader.images, loader.labels, ...) with that mean and std."
+        compare(model, self._normalize, self.images.shape[1], tolerance=0.1, cure=cure)
 
     def hold_out(self, share: float) -> tuple[BatchLoader, BatchLoader]:
         """Return loaders to train without a fixed random ``share`` of the images, and to evaluate on it unaugmented."""

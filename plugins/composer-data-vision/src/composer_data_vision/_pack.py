@@ -8,17 +8,18 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from composer_core.file_helpers import written_whole
 from composer_data_vision import _format
-from composer_data_vision._checks import Root, check_count
+from composer_data_vision._checks import Root, check_size
 from composer_data_vision._files import center_square, read_rgb
-from composer_data_vision._folder import LAYOUT, ImageFolders, Samples
+from composer_data_vision._folder import LAYOUT, ImageFolders
 
 _CHUNK = 64  # images in memory at a time
 _CLASSES_SHOWN = 20
@@ -34,7 +35,7 @@ def pack(root: Root, output: Root, *, size: int = 256, holdout: float = 0, overw
         holdout: A count or a fraction of the training images, which become split ``'val'``.
         overwrite: Replace ``output`` if it exists.
     """
-    check_count("size", size)
+    check_size(size)
     path = Path(output).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name the file to write, such as {path / 'images.pack'}.")
@@ -44,33 +45,25 @@ def pack(root: Root, output: Root, *, size: int = 256, holdout: float = 0, overw
     names = list(folders.splits)
     if holdout:  # it takes the name "val", so a folder of evaluation images is kept as "test"
         names = ["train", "val", "test"] if len(names) > 1 else ["train", "val"]
-    splits = {split: folders.samples_of(split, holdout) for split in names}
+    splits = {split: folders.listing_of(split, holdout).items for split in names}
     counts = {split: len(samples) for split, samples in splits.items()}
-    with _whole_or_absent(path) as file:
+    _remove_leftovers(path)
+    with written_whole(path, shared=True) as partial, partial.open("wb") as file:
         file.write(_format.header(size, folders.classes, counts))
         for samples in splits.values():
             _write_split(file, samples, size)
+        file.flush()
+        os.fsync(file.fileno())
+        if not partial.exists():
+            raise FileExistsError(f"Another process has begun to write {path}. Pack it from one process only.")
     return counts
 
 
-@contextlib.contextmanager
-def _whole_or_absent(path: Path) -> Iterator[BinaryIO]:
-    """Write under a hidden name and then rename, after clearing away what a killed attempt left."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for name in os.listdir(path.parent):
-        if re.fullmatch(rf"\.{re.escape(path.name)}\.\d+\.partial", name):
-            path.with_name(name).unlink(missing_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if not partial.exists():
-            raise FileExistsError(f"Another process has begun to write {path}. Pack it from one process only.")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _remove_leftovers(path: Path) -> None:
+    """Clear away what a killed attempt left, which may be as large as the file."""
+    for other in path.parent.glob(".*.partial"):
+        if re.fullmatch(rf"\.{re.escape(path.name)}\.\d+\.partial", other.name):
+            other.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -86,7 +79,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _write_split(file: BinaryIO, samples: Samples, size: int) -> None:
+def _write_split(file: BinaryIO, samples: Sequence[tuple[str, int]], size: int) -> None:
     file.write(np.array([label for _, label in samples], _format.LABEL).tobytes())
     with ThreadPoolExecutor(os.cpu_count()) as threads:  # Pillow decodes and resizes without the interpreter's lock
         for start in range(0, len(samples), _CHUNK):

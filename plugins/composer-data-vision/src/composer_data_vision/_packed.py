@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from composer_core.loader import BatchLoader
 from composer_data_vision._augment import IMAGENET_MEAN, IMAGENET_STD, Normalize, Statistic, crop, flip_, flip_mode
-from composer_data_vision._checks import SPLIT_CHOICES, Root, check_count, check_min_scale, check_split
+from composer_data_vision._checks import SPLIT_CHOICES, Root, check_min_scale, check_size, check_split
 from composer_data_vision._classification import EVAL_SHARE
 from composer_data_vision._format import PackedFile
+from composer_data_vision._statistics import suited_to
 
 
 def packed_images(
@@ -48,7 +49,7 @@ def packed_images(
     stored = next((name for name in SPLIT_CHOICES[split] if name in file.splits), None)
     if stored is None:
         raise ValueError(f"{root} has no split {split!r}, only {', '.join(file.splits)}. See `composer pack --help`.")
-    size = round(file.size * EVAL_SHARE) if size is None else check_count("size", size)
+    size = round(file.size * EVAL_SHARE) if size is None else check_size(size)
     if size > file.size:
         raise ValueError(f"size={size} is larger than the {file.size} of {root}. Pack it again with --size {size}.")
     return _PackedLoader(
@@ -94,6 +95,10 @@ class _PackedLoader(BatchLoader):
         if side != self._size:
             images = functional.interpolate(images, self._size, mode="bilinear", antialias=True)
         return self._normalize(images), labels
+
+    def join_run(self, model: nn.Module, data_version: int) -> None:
+        """Normalise as the run's model asks. The Trainer calls this."""
+        self._normalize = suited_to(model, self._normalize, data_version)
 
     def _window_side(self, generator: torch.Generator) -> int:
         if self._min_scale is None:

@@ -9,7 +9,7 @@ from composer_core.batches import Rows
 from composer_core.loader import BatchLoader
 from composer_core.reproducibility import derive_seed
 from composer_data_vision._augment import Normalize
-from composer_data_vision._checks import Root, check_count, check_split, random_parts
+from composer_data_vision._checks import Root, check_count, check_size, check_split, random_parts
 from composer_data_vision._loader import split_rows
 from composer_data_vision._mnist import FASHION_STATISTICS, read_fashion_mnist
 
@@ -53,7 +53,7 @@ def fashion_scenes(
     rows = split_rows(len(images), split, holdout)
     items, labels = images[rows, 0], labels[rows]
     count = len(items) if num_samples is None else check_count("num_samples", num_samples)
-    plan = _Plan.draw(count, check_count("max_items", max_items), len(items), check_count("size", size, _SIDE), split)
+    plan = _Plan.draw(count, check_count("max_items", max_items), len(items), check_size(size, _SIDE), split)
     shuffle = training if shuffle is None else shuffle
     return _SceneLoader(items, labels + 1, plan, task, batch_size, shuffle=shuffle, drop_last=drop_last and training)
 

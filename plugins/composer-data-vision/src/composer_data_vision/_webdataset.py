@@ -9,14 +9,17 @@ from PIL import Image
 from torch.utils import data
 
 from composer_data_vision._augment import IMAGENET_MEAN, IMAGENET_STD, Statistic
-from composer_data_vision._checks import SPLIT_CHOICES, SPLIT_NAMES, Root, check_split, corrupt, folder_at
+from composer_data_vision._checks import SPLIT_CHOICES, SPLIT_NAMES, Root, check_split, corrupt, folder_at, warn
 from composer_data_vision._classification import LabelledImages, Preprocess
-from composer_data_vision._files import data_loader, image_extensions, is_stray, read_rgb
+from composer_data_vision._files import data_loader, image_extensions, read_rgb
+from composer_data_vision._splits import Listing
+from composer_data_vision._walking import each_once, is_stray
 
 _LAYOUT = (
     "uncompressed .tar shards with 'train', 'val' or 'test' in their name or their folder's, "
     "holding KEY.jpg (or another image) and KEY.cls for each sample"
 )
+_COMPRESSED = re.compile(r"\.(tgz|tar\.(gz|bz2|xz|zst))$")
 
 
 class _Member(NamedTuple):
@@ -43,7 +46,9 @@ def webdataset(
     """Return the labelled images of local shards such as ``ROOT/train-000.tar``. See :func:`image_folder`."""
     training = check_split(split) == "train"
     samples = [sample for shard in _shards(folder_at(root, _LAYOUT), split) for sample in _index(shard)]
-    dataset = LabelledImages(samples, _read, Preprocess(training, size, min_scale, flip, mean, std))
+    dataset = LabelledImages(
+        Listing(samples, samples), _read, _name_of, Preprocess(training, size, min_scale, flip, mean, std)
+    )
     return data_loader(
         dataset, training=training, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, num_workers=num_workers
     )
@@ -54,8 +59,21 @@ def _shards(folder: Path, split: str) -> list[Path]:
     shards = [path for path in paths if path.suffix.lower() == ".tar" and not is_stray(path.name)]
     for wanted in SPLIT_CHOICES[split]:
         if found := [path for path in shards if _split_of(path.relative_to(folder)) == wanted]:
-            return found
+            _warn_of_compressed([path for path in paths if _split_of(path.relative_to(folder)) == wanted], found)
+            return each_once(found)
     raise FileNotFoundError(f"{folder} has no shard of split {split!r}. Expected {_LAYOUT}.")
+
+
+def _warn_of_compressed(paths: list[Path], shards: list[Path]) -> None:
+    unpacked = set(shards)
+    compressed = [path for path in paths if _COMPRESSED.search(path.name) and not is_stray(path.name)]
+    if lost := [path for path in compressed if path.with_name(_COMPRESSED.sub(".tar", path.name)) not in unpacked]:
+        warn(f"Compressed shards such as {lost[0]} are left out. Unpack them to .tar files.")
+
+
+def _name_of(sample: tuple[_Member, int]) -> str:
+    """Keys may start again in each shard."""
+    return f"{sample[0].shard.name}/{sample[0].name.rpartition('.')[0]}"
 
 
 def _split_of(shard: Path) -> str | None:

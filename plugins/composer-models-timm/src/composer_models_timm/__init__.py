@@ -1,7 +1,7 @@
 """Any image classifier of the timm library."""
 
 import difflib
-from typing import Any
+from typing import Any, cast
 
 import timm
 
@@ -27,7 +27,8 @@ def composer_timm(
     Args:
         model_name: timm's name (``'resnet18'``, ``'resnet18.a1_in1k'``), a repository on the Hugging Face Hub
             (``'timm/resnet18.a1_in1k'``), or ``'local-dir:FOLDER'``.
-        pretrained: Load the published weights. Another ``num_classes`` than theirs gets a new last layer.
+        pretrained: Load the published weights. Another ``num_classes`` than theirs gets a new last layer. The
+            model's ``input_statistics`` are then the mean and deviation that they expect.
         num_classes: The number of logits.
         drop_rate: Dropout before the last layer.
         drop_path_rate: Stochastic depth.
@@ -51,7 +52,11 @@ def composer_timm(
         bn_eps=bn_eps,
         **options,
     )
-    return ComposerClassifier(module, num_classes)
+    model: Any = ComposerClassifier(module, num_classes)
+    expected: Any = module.pretrained_cfg
+    if pretrained and "mean" in expected and "std" in expected:
+        model.input_statistics = (tuple(expected["mean"]), tuple(expected["std"]))
+    return cast(ComposerClassifier, model)
 
 
 def _timm_name(name: str) -> str:

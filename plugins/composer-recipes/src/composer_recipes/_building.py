@@ -55,6 +55,8 @@ def build_trainer(recipe: Recipe, *, callbacks: Sequence[Callback] = (), **train
     reproducibility.seed_all(arguments["seed"])
     ((make_model, model_table),) = _each(recipe, "model")
     model = make_model(**model_table)
+    if hasattr(model, "input_statistics"):  # loaders then take these in place of their defaults
+        model.sets_input_statistics = True
     optimizers = [_optimizer(make, table, model) for make, table in _each(recipe, "optimizer")]
     has_code = any(is_factory(name) for section in KINDS for name in recipe.tables[section])
     built = {
