@@ -101,8 +101,8 @@ def test_a_text_tokenized_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkey
     monkeypatch.setattr(_decoding, "_PIECE", 250)
     monkeypatch.setattr(_encoding, "_CONTEXT", 128)
     (tmp_path / "a.txt").write_text(text, encoding="utf-8", newline="")
-    whole = tokenizer(text)["input_ids"]
-    assert both_splits(tmp_path, tokenizer=tokenizer) == whole + [2] * (whole[-1] != 2)
+    whole, end = tokenizer(text)["input_ids"], tokenizer.eos_token_id
+    assert both_splits(tmp_path, tokenizer=tokenizer) == whole + [end] * (whole[-1] != end)
     pieces = _encoding.encode_document(tokenizer, _decoding.read_text(tmp_path / "a.txt"))
     assert len(pieces) > 10 or kind == "across words"
 
