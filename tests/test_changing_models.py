@@ -15,6 +15,7 @@ from composer import Callback, ComposerModel, Trainer
 from composer import functional as CF
 from composer.algorithms import EMA, SAM, SWA, BlurPool, Factorize, GhostBatchNorm, SqueezeExcite, WeightStandardization
 from composer.optim import ScheduleFreeAdamW
+from composer.testing import MetaDevice
 from composer.utils import module_surgery
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -138,6 +139,14 @@ def test_a_layer_that_is_unfrozen_outside_the_optimizer_warns_once(event):
         run(lambda state: state.model.requires_grad_())
     assert len(caught) == 1
     run(unfreeze_and_add)
+
+
+def test_weights_stay_tied_and_trained_on_a_device_for_which_torch_makes_new_parameters():
+    model = Net(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    model.net[1].weight = model.net[0].weight
+    (optimizer,) = fit(model, device=MetaDevice()).state.optimizers
+    assert model.net[0].weight.is_meta and model.net[1].weight is model.net[0].weight
+    assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
 
 
 SURGERY = {

@@ -187,7 +187,9 @@ def teachers_to_spare(state: State, restoration: Restoration | None) -> list[str
 def place_model(state: State, parallelism: Parallelism) -> None:
     """Move and shard the model, and bind the optimizers to the parameters that it has afterwards."""
     before = {parameter: name for name, parameter in state.model.named_parameters()}
+    uses = list(state.model.named_parameters(remove_duplicate=False))
     parallelism.place(state)
+    _tie_again(state.model, {name: before[parameter] for name, parameter in uses if name != before[parameter]})
     after = {plain_name(name): parameter for name, parameter in state.model.named_parameters()}
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
@@ -196,6 +198,16 @@ def place_model(state: State, parallelism: Parallelism) -> None:
                 if new is not old and old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
         state.device.optimizer_to_device(optimizer)
+
+
+def _tie_again(model: torch.nn.Module, first_names: Mapping[str, str]) -> None:
+    """Restore tied weights, which torch parts when it moves them to a device with another type of tensor."""
+    own = {plain_name(name): (name, one) for name, one in model.named_parameters(remove_duplicate=False)}
+    for name, first in first_names.items():
+        (place, parameter), (_, tied) = own[plain_name(name)], own[plain_name(first)]
+        if parameter is not tied:
+            path, _, attribute = place.rpartition(".")
+            setattr(model.get_submodule(path), attribute, tied)
 
 
 def take_over_callbacks(engine: Engine) -> None:

@@ -167,3 +167,16 @@ def test_the_exported_folder_gives_the_trained_logits(case, tmp_path):
     torch.testing.assert_close(exported(**batch).logits, net.eval()(**batch).logits, atol=1e-4, rtol=1e-4)
     if case in ("add_adapter", "two adapters"):
         assert exported.lm_head.weight is exported.transformer.wte.weight
+
+
+def test_a_checkpoint_that_describes_only_its_one_adapter_is_exported(tmp_path):
+    class Release1(HuggingFaceModel):
+        def get_metadata(self):
+            metadata = super().get_metadata()
+            del metadata["huggingface"]["adapters"]
+            return metadata
+
+    model = Release1(gpt2(), peft_config=lora("c_attn"))
+    write_huggingface_pretrained_from_composer_checkpoint(fit(model).save_checkpoint(tmp_path / "run.pt"), tmp_path)
+    exported = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(exported(IDS).logits, model.eval()(TEXT).logits, atol=1e-4, rtol=1e-4)
