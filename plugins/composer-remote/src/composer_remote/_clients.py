@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -52,7 +51,6 @@ def _base_in(value: object, module: str, name: str = "") -> type | None:
     return next((cls for cls in classes if cls.__module__.startswith(module) and name in ("", cls.__name__)), None)
 
 
-@functools.cache
 def _trying_once(cls: type, base: type) -> type:
     """Take gcsfs's retries off, which draw from Python's global generator. It reads ``retries`` only on import."""
     methods = {name: getattr(base, name, None) for name in _GCS_RETRIED}

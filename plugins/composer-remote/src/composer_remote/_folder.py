@@ -164,8 +164,9 @@ class RemoteFolder(Folder):
             try:
                 job = self._uploader.submit(self._make, change, self._jobs[-1:])
             except RuntimeError:  # Python is exiting, and a save in the background has only now been written
+                self._make(change, self._jobs[-1:])
                 job = Future()
-                job.set_result(self._make(change, self._jobs[-1:]))
+                job.set_result(None)
             self._jobs.append(job)
 
     def _make(self, change: _Change, earlier: list[Future[None]]) -> None:
