@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_core.basics._labels import are_values, channels
 from composer_core.basics.batches import Key
 
 
@@ -81,11 +82,11 @@ class Targets:
         ignored, and scaled by the number of positions over the number that count. Values keep their own shape.
         """
         dtype = torch.promote_types(logits.dtype, torch.float32)
-        are_values = _are_values(self.labels[0], logits)
-        soft = self._values(logits, dtype) if are_values else self._probabilities(logits, dtype)
+        has_values = are_values(self.labels[0], logits)
+        soft = self._values(logits, dtype) if has_values else self._probabilities(logits, dtype)
         if self.sample_weights is None:
             return soft
-        if are_values and not (self.labels[0].is_floating_point() and _channels(logits) > 1):
+        if has_values and not (self.labels[0].is_floating_point() and channels(logits) > 1):
             raise ValueError(
                 f"Weighting samples scales their class probabilities, but labels of shape {tuple(soft.shape)} for "
                 f"outputs of shape {tuple(logits.shape)} are values, which it would change. Use class indices with "
@@ -94,7 +95,7 @@ class Targets:
         return soft * self.sample_weights.view(-1, *[1] * (soft.ndim - 1))
 
     def _values(self, logits: Tensor, dtype: torch.dtype) -> Tensor:
-        classes = max(_channels(logits), 2)  # one logit is two classes
+        classes = max(channels(logits), 2)  # one logit is two classes
         pairs = zip(self.shares, self.labels, strict=True)
         mixed = torch.as_tensor(sum(share * self._smoothed(labels, classes, dtype) for share, labels in pairs))
         if not self.labels[0].is_floating_point() and self.ignore_index not in (0, 1):
@@ -119,18 +120,6 @@ class Targets:
         mass = soft.sum(dim=1, keepdim=True)  # (N, 1, ...): how much of each position counts
         soft = (1 - self.smoothing) * soft + mass * (self.smoothing / logits.shape[1])
         return soft / mass.mean().clamp_min(torch.finfo(dtype).tiny)
-
-
-def _channels(scores: Tensor) -> int:
-    return scores.shape[1] if scores.ndim > 1 else 1
-
-
-def _are_values(labels: Tensor, logits: Tensor) -> bool:
-    """Whether there is a label for each output. Floats may have another resolution, for a loss that resizes."""
-    if labels.numel() == logits.numel() and labels.squeeze().shape == logits.squeeze().shape:
-        return True
-    channels = _channels(labels) if labels.ndim == logits.ndim else 1
-    return labels.is_floating_point() and channels == _channels(logits)
 
 
 def _check_indices(labels: Tensor, logits: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -22,6 +23,28 @@ class _Counts(NamedTuple):
     rows: float | None
     samples: float | None
     tokens: int | None
+
+
+class _Chosen(Sequence[int]):
+    """The sample indices at some rows. The rows may be on the device, so they are read only if someone asks."""
+
+    def __init__(self, indices: Sequence[int], rows: Tensor) -> None:
+        self._indices, self._rows = indices, rows
+
+    @functools.cached_property
+    def _list(self) -> list[int]:
+        return [self._indices[row] for row in self._rows.tolist()]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _Chosen(self._indices, self._rows[key]) if isinstance(key, slice) else self._list[key]
+
+
+def _indices_at(indices: Sequence[int], rows: Tensor) -> Sequence[int]:
+    is_free = rows.is_cpu or rows.dtype == torch.bool  # a mask has been read already, to select by it
+    return torch.tensor(indices)[rows.cpu()].tolist() if is_free else _Chosen(indices, rows)
 
 
 class Microbatch:
@@ -124,7 +147,7 @@ class Microbatch:
     def _part(self, batch: Any, rows: slice | Tensor) -> Microbatch:
         indices = self._indices if self._indices is not None and len(self._indices) == self._rows() else None
         if indices is not None:
-            indices = indices[rows] if isinstance(rows, slice) else torch.tensor(indices)[rows.cpu()].tolist()
+            indices = indices[rows] if isinstance(rows, slice) else _indices_at(indices, rows)
         targets = None if self.targets is None else self.targets.select(rows)
         return Microbatch(batch, self._spec, self._model, targets, indices, self.is_filler)
 

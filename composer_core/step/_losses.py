@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from composer_core.basics import dist
-from composer_core.basics.batches import Key, replace_field, tensors_in
+from composer_core.basics.batches import replace_field, tensors_in
 from composer_core.basics.targets import Targets, logits_of
 from composer_core.engine.state import State
+from composer_core.step._soft_targets import SoftTargets
 
 Weight = float | Tensor
+_SAFE_WHEN_EMPTY = ("NllLossBackward0", "NllLoss2DBackward0")  # torch's cross entropy leaves zeros where it ignores
 
 
 def named_losses(loss: Any) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ def loss_against_targets(state: State, targets: Targets) -> Any:
     """Call the model's loss with plain tensors in place of the labels: once, or once per label set."""
     model = state.model
     if not (targets.interpolate_loss or model.needs_class_indices):
-        return _loss(state, targets.key, targets.soft(logits_of(state.outputs)))
+        return _loss(state, targets, is_soft=True)
     is_soft = bool(targets.smoothing) or targets.sample_weights is not None
     if is_soft and model.needs_class_indices:
         raise ValueError(f"{type(model).__name__}'s loss needs class indices, which cannot be smoothed or weighted.")
@@ -53,26 +53,21 @@ def loss_against_targets(state: State, targets: Targets) -> Any:
     weights = [share * state.microbatch._holding(state.batch, one).scored for share, one in sets]
     combined: dict[str, Any] = {}
     for (_, one), share in zip(sets, _shares(weights, sum(weights)), strict=True):
-        labels = one.soft(logits_of(state.outputs)) if is_soft else one.labels[0]
-        loss = _loss(state, one.key, labels)
+        loss = _loss(state, one, is_soft)
         for name, part in named_losses(loss).items():
             combined[name] = combined.get(name, 0) + weighted(part, share)
     return shaped_like(loss, combined)
 
 
-class _SoftTargetsIgnoreNothing(TorchFunctionMode):
-    """Soft targets are already zero where ignored, and torch refuses them beside an ``ignore_index`` such as 255."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.cross_entropy and args[1].is_floating_point():
-            kwargs = {**kwargs, "ignore_index": -100}
-        return func(*args, **(kwargs or {}))
-
-
-def _loss(state: State, key: Key, labels: Tensor) -> Any:
-    batch = replace_field(state.batch, key, labels)
-    with _SoftTargetsIgnoreNothing():
-        return state.model.loss(state.outputs, batch)
+def _loss(state: State, targets: Targets, is_soft: bool) -> Any:
+    if not is_soft:
+        return state.model.loss(state.outputs, replace_field(state.batch, targets.key, targets.labels[0]))
+    watch = SoftTargets(targets, logits_of(state.outputs))
+    batch = replace_field(state.batch, targets.key, watch.soft)
+    with watch:
+        loss = state.model.loss(state.outputs, batch)
+    watch.check_labels(state)
+    return loss
 
 
 def _shares(weights: Sequence[Weight], total: Weight) -> list[Weight]:
@@ -98,8 +93,10 @@ def weighted(loss: Tensor, share: Weight) -> Tensor:
     return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
 
 
-def shield_from_empty_loss(outputs: Any, share: Weight) -> None:
+def shield_from_empty_loss(outputs: Any, share: Weight, loss: Tensor) -> None:
     """Keep the NaN gradient of a mean over nothing out of the model."""
+    if loss.grad_fn is not None and loss.grad_fn.name() in _SAFE_WHEN_EMPTY:
+        return
     if isinstance(share, Tensor) or share == 0:
         for output in tensors_in(outputs):
             if output.grad_fn is not None:

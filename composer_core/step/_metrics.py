@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from composer_core.basics.batches import map_tensors, tensors_in
 from composer_core.engine.model import MetricSpec
 from composer_core.engine.state import State
+from composer_core.step._numbers import HALF, widened
 
 
 class MetricSet:
@@ -27,25 +29,27 @@ class MetricSet:
         for pattern in patterns or ():
             if not any(re.match(pattern, name, re.IGNORECASE) for name in offered):
                 raise ValueError(f"No metric matches {pattern!r} in metric_names. The model has {list(offered)}.")
-        self._state = state
+        self._state, self._is_train = state, is_train
         self.metrics: dict[str, Any] = {}
         self.shared: set[str] = set()
         for name, item in offered.items():
             if patterns is None or any(re.match(pattern, name, re.IGNORECASE) for pattern in patterns):
                 spec = item if isinstance(item, MetricSpec) else MetricSpec(item)
                 metric = spec.metric if spec.share else copy.deepcopy(spec.metric)
-                self.metrics[name] = metric.to(state.device.torch_device)
-                if state.parallelism.data_group is not None:
-                    metric.process_group = state.parallelism.data_group
+                self.metrics[name] = _placed(metric, state)
                 self.shared |= {name} if spec.share else set()
+        # A window over the last few updates would never hold more than one if it were reset at each batch.
+        self._running = {name for name, one in self.metrics.items() if is_train and _has(one, "window", "base_metric")}
 
     def reset(self, keep_shared: bool = False) -> None:
         for name, metric in self.metrics.items():
-            if not (keep_shared and name in self.shared):
+            if not (keep_shared and name in self.shared) and name not in self._running:
                 metric.reset()
 
     @torch.no_grad()
     def update(self, batch: Any, outputs: Any) -> None:
+        if self.metrics and (outputs.dtype in HALF if type(outputs) is torch.Tensor else _any_half(outputs)):
+            outputs = map_tensors(widened, outputs)
         results = [self._state.model.update_metric(batch, outputs, metric) for metric in self.metrics.values()]
         self._state.metric_outputs = {key: one[key] for one in results if isinstance(one, Mapping) for key in one}
 
@@ -53,13 +57,51 @@ class MetricSet:
         """Return the results by name. A metric that gives a dict adds an entry for each of its keys."""
         results: dict[str, Any] = {}
         for name, metric in self.metrics.items():
-            syncs = getattr(metric, "_to_sync", False)
-            metric._to_sync = syncs and across_ranks  # torchmetrics has no public switch after construction
+            # torchmetrics has no public switch after construction, and a wrapper leaves syncing to what it wraps.
+            silenced = [] if across_ranks else [part for part in _parts(metric) if getattr(part, "_to_sync", False)]
+            for part in silenced:
+                part._to_sync = False
             try:
                 value = metric.compute()
             finally:
-                metric._to_sync = syncs
-            results.update(
-                {f"{name}/{k}": v for k, v in value.items()} if isinstance(value, Mapping) else {name: value}
-            )
+                for part in silenced:
+                    part._to_sync = True
+            results.update(_entries(getattr(metric, "_reported_as", None) or name, value))
+        if self._is_train and any(map(_is_nan, results.values())) and not self._state.microbatch.scored:
+            return {}
         return results
+
+
+def _placed(metric: Any, state: State) -> Any:
+    """Return a metric on the run's device and in its group of ranks, with sums of at least float32."""
+    if _has(metric, "increment", "n_steps") and not metric.n_steps:  # a tracker has nothing to update until then
+        metric.increment()
+    metric, parts = metric.to(state.device.torch_device), _parts(metric)
+    if _any_half([getattr(part, "_defaults", None) for part in parts]):  # it was cast along with the model
+        metric.to(torch.float32)
+    if state.parallelism.data_group is not None:
+        for part in parts:
+            part.process_group = state.parallelism.data_group
+    return metric
+
+
+def _parts(metric: Any) -> list[Any]:
+    return list(metric.modules()) if isinstance(metric, torch.nn.Module) else [metric]
+
+
+def _has(metric: Any, *names: str) -> bool:
+    return all(hasattr(metric, name) for name in names)
+
+
+def _any_half(outputs: Any) -> bool:
+    return any(tensor.dtype in HALF for tensor in tensors_in(outputs))
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_meta and bool(value.isnan().any())
+
+
+def _entries(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return {name: value}
+    return {path: one for key, item in value.items() for path, one in _entries(f"{name}/{key}", item).items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from composer_core.step._losses import (
     weighted,
 )
 from composer_core.step._metrics import MetricSet
+from composer_core.step._numbers import warn_of_half_weights, widened
 
 
 class Passes:
@@ -40,6 +42,10 @@ class Passes:
         self._compute_loss = resolve(state, "compute_loss", self._model_loss)
         self._weigh_loss = resolve(state, "weigh_loss", operator.attrgetter("scored"))
         self._reached_default = self._may_bypass = False
+        counts_terms = type(state.model).loss_denominator is not ComposerModel.loss_denominator
+        self._may_score_nothing = counts_terms or bool(claims_on(state, "weigh_loss"))
+        self._is_on_host = state.device.torch_device.type == "cpu"
+        warn_of_half_weights(state.optimizers)
         self.metrics = MetricSet(state, is_train=True)
         self._score = engine.timed("train_metrics", "metrics", self._update_metrics)
 
@@ -61,22 +67,30 @@ class Passes:
                 state.loss = self._parallelism.forward(self._loss)
                 on.before_backward()
                 losses = named_losses(state.loss)
-                if (share := shares[index]) is not None:
-                    shield_from_empty_loss(state.outputs, share)
+                if (share := shares[index]) is None and self._may_score_nothing and self._is_on_host:
+                    share = self._lone_share(microbatch) if math.isnan(losses["total"].item()) else None
+                if share is not None:
+                    shield_from_empty_loss(state.outputs, share, losses["total"])
                     losses = {name: weighted(loss, share) for name, loss in losses.items()}
                 self._backward(losses, names, scale * self._ranks)  # the exchange takes the ranks' mean
                 on.after_backward()
             if self.metrics.metrics and on is self._engine.on:
                 self._score()
             for name, loss in losses.items():
-                sums[name] = sums[name] + loss.detach() if name in sums else loss.detach()
+                sums[name] = widened(sums[name]) + loss.detach() if name in sums else loss.detach()
         return sums
 
     def _shares(self, microbatches: Sequence[Microbatch]) -> Sequence[Weight | None]:
         """Return each microbatch's share of the update. A lone one has none, and is never rescaled."""
         if len(microbatches) == 1 and self._ranks == 1:
-            return (None,)
+            # On the host a loss over nothing shows itself as NaN. Elsewhere that cannot be read, so it is foreseen.
+            return (self._lone_share(microbatches[0]) if self._may_score_nothing and not self._is_on_host else None,)
         return shares_of_update(self._state, [0 if one.is_filler else self._weigh_loss(one) for one in microbatches])
+
+    def _lone_share(self, microbatch: Microbatch) -> Weight | None:
+        """Return zero if nothing is scored, and else what leaves the loss as it is."""
+        scored = self._weigh_loss(microbatch)
+        return (scored > 0).float() if isinstance(scored, Tensor) else None if scored else 0
 
     def _loss(self) -> Any:
         state = self._state

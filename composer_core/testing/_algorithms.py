@@ -21,6 +21,7 @@ from composer_core.engine.callback import Callback
 from composer_core.engine.logger import Logger
 from composer_core.engine.state import State
 from composer_core.testing._ranks import on_ranks
+from composer_core.testing._targets import is_right_for_any_target_or_refuses
 from composer_core.testing._tasks import TASKS, MetaDevice, Task, as_test, assert_same_weights, weights_of
 from composer_core.trainer import Trainer
 
@@ -57,6 +58,7 @@ def algorithm_suite(
         resumes_exactly,
         microbatching_changes_nothing,
         leaves_the_data_alone,
+        is_right_for_any_target_or_refuses,
         runs_in_bf16,
         runs_compiled,
         reads_nothing_from_the_device,

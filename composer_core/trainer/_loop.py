@@ -88,6 +88,7 @@ class Loop:
             on.after_dataloader()
             on.batch_start()
             self._step.run()
+            self._schedules.after_step()
             self._log_batch(batch.is_filler)
             self._count_batch(samples, tokens)
             on.batch_end()

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from composer_core.basics._plain import describe
 from composer_core.basics.serializable import Serializable
+from composer_core.basics.time import TimeUnit
 from composer_core.engine.schedule import bind_schedule
 from composer_core.engine.state import State
+from composer_core.trainer._rates import LostCuts, apply_layer_scales, follow_schedule, layer_scales, set_rate
+from composer_core.trainer._schedulers import Counted, sort_schedulers, steps_every_batch, warn_of_size
 
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")  # what torch's schedulers write
 
@@ -23,11 +25,12 @@ class Schedules(Serializable):
 
     def __init__(self, state: State, schedulers: Sequence[Any], every_batch: bool | None) -> None:
         self._state = state
-        self._torch = [scheduler for scheduler in schedulers if isinstance(scheduler, LRScheduler)]
-        self._pure = [scheduler for scheduler in schedulers if not isinstance(scheduler, LRScheduler)]
-        _check(state, self._torch, self._pure)
+        self._torch, self._pure = sort_schedulers(state, schedulers)
         self.schedulers, self.every_batch = list(schedulers), every_batch
         self._multipliers: list[Any] = []
+        self._by_batch = steps_every_batch(self._torch, every_batch)
+        self._has_layer_scales, self._cuts = False, LostCuts(state.optimizers)
+        self._taken_over: list[dict[str, Any]] = []  # the groups whose rate someone set for this batch alone
         self._periods = self._steps = 0  # the batches or epochs that have passed, and the steps that they caused
         self._initial = describe([scheduler.state_dict() for scheduler in self._torch])
         self._initial_groups = self._torch_groups()
@@ -39,12 +42,30 @@ class Schedules(Serializable):
         """Read each schedule once, so that one that cannot be measured fails before the first step."""
         state = self._state
         self._multipliers = [bind_schedule(one, state, state.scale_schedule_ratio) for one in self._pure]
-        self.before_batch()
+        self._by_batch = steps_every_batch(self._torch, self.every_batch)
+        for scheduler in self._torch:
+            warn_of_size(state, scheduler, self.every_batch)
+        scales_itself = any(isinstance(one, Counted) for one in self._torch)
+        self._has_layer_scales = not scales_itself and any("lr_scale" in group for group in self._groups())
+        self._cuts = LostCuts(state.optimizers)
+        if self._pure:
+            factor = self._factor()
+            # Resumed after an epoch's last batch, its evaluation is still to come, and must find that batch's rates.
+            is_spent = int(state.timestamp.batch_in_epoch) == state.epoch_size.get(TimeUnit.BATCH)
+            if not (is_spent and all("scheduled_lr" in group for group in self._groups())):
+                self._scale_rates(factor)
+        elif self._has_layer_scales:
+            for optimizer in state.optimizers:
+                apply_layer_scales(optimizer)
 
     def before_batch(self) -> None:
         """Set this batch's rates."""
-        if not self._multipliers:
-            return
+        if self._multipliers:
+            self._scale_rates(self._factor())
+        elif self._torch:
+            self._cuts.look()
+
+    def _factor(self) -> float:
         state, now = self._state, self._state.timestamp
         if self.every_batch is False:
             counts = {
@@ -54,35 +75,54 @@ class Schedules(Serializable):
                 **counts, **{f"{unit}_in_epoch": 0 for unit in counts}, total_wct=now.total_wct - now.epoch_wct
             )
         try:
-            factor = math.prod(multiplier() for multiplier in self._multipliers)
+            return math.prod(multiplier() for multiplier in self._multipliers)  # type: ignore[no-any-return]
         finally:
             state.timestamp = now
-        self._scale_rates(factor)
 
     def _scale_rates(self, factor: float) -> None:
-        for group in self._groups():
-            rate = group.setdefault("initial_lr", float(group["lr"])) * factor
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        for group, scale in self._scaled_groups():
+            follow_schedule(group, factor * scale)
+
+    def _scaled_groups(self) -> list[tuple[dict[str, Any], float]]:
+        optimizers = self._state.optimizers
+        if not self._has_layer_scales:
+            return [(group, 1.0) for one in optimizers for group in one.param_groups]
+        return [pair for one in optimizers for pair in zip(one.param_groups, layer_scales(one), strict=True)]
+
+    def after_step(self) -> None:
+        """Note the rates that were changed in time for the step. Such a change is not a cut that should last."""
+        if self._multipliers:
+            self._taken_over = [group for group in self._groups() if float(group["lr"]) != group.get("scheduled_lr")]
+        elif self._torch:
+            self._cuts.accept()
 
     def after_batch(self) -> None:
         """Step the torch schedulers, if they follow batches."""
-        if self._torch and self.every_batch:
+        if self._by_batch:
             self._advance(self._periods + 1)
+        for group in self._taken_over:
+            group["scheduled_lr"] = float(group["lr"])
 
     def after_epoch(self) -> None:
         """Step the torch schedulers, if they follow epochs."""
-        if self._torch and not self.every_batch:
+        if self._torch and not self._by_batch:
             self._advance(self._periods + 1)
 
     def _advance(self, periods: int) -> None:
         # Stepping more or less often stretches any scheduler, whatever its settings are called.
         self._periods, due = periods, math.floor(periods / self._state.scale_schedule_ratio + 1e-9)
+        scaled = self._scaled_groups() if self._has_layer_scales else ()
+        for group, scale in scaled:  # some schedulers go on from the last rate, and others from the base
+            set_rate(group, float(group["lr"]) / (scale or 1))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")  # after a skipped update, or in a replay
             while self._steps < due:
                 self._steps += 1
                 for scheduler in self._torch:
                     scheduler.step()
+        for group, scale in scaled:
+            set_rate(group, float(group["lr"]) * scale)
+        self._cuts.check()
 
     def _torch_groups(self) -> list[dict[str, Any]]:
         groups = self._groups() if self._torch else []
@@ -100,6 +140,8 @@ class Schedules(Serializable):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the same schedulers, or run changed ones up to the saved position."""
+        self._has_layer_scales = False  # until the fit begins, and scales whatever rates this leaves
+        self._by_batch = steps_every_batch(self._torch, self.every_batch)
         if state.get("any") and not self.schedulers:  # or the rate would stay where the old schedule left it
             self._scale_rates(1.0)
         unchanged = _without_rates(state["initial"]) == _without_rates(self._initial)
@@ -111,7 +153,7 @@ class Schedules(Serializable):
                 scheduler.load_state_dict(saved)
         elif self._torch:
             now = self._state.timestamp
-            self._advance(state["periods"] if state["states"] else int(now.batch if self.every_batch else now.epoch))
+            self._advance(state["periods"] if state["states"] else int(now.batch if self._by_batch else now.epoch))
 
 
 def _without_rates(saved: Any) -> Any:
@@ -119,16 +161,3 @@ def _without_rates(saved: Any) -> Any:
     if isinstance(saved, dict):
         return {key: _without_rates(value) for key, value in saved.items() if key != "_last_lr"}
     return [_without_rates(item) for item in saved] if isinstance(saved, list) else saved
-
-
-def _check(state: State, torch_schedulers: Sequence[LRScheduler], schedules: Sequence[Any]) -> None:
-    for schedule in schedules:
-        if isinstance(schedule, type) or not callable(schedule):
-            raise TypeError(f"{schedule!r} is not a scheduler. Pass a torch scheduler or a function of the state.")
-    for scheduler in torch_schedulers:
-        if isinstance(scheduler, ReduceLROnPlateau):
-            raise ValueError("ReduceLROnPlateau needs a metric at each step. Step it from a callback's eval_end.")
-        if scheduler.optimizer not in state.optimizers:
-            raise ValueError(f"The optimizer of {type(scheduler).__name__} is not in the Trainer's optimizers=.")
-    if torch_schedulers and schedules:
-        raise ValueError("A torch scheduler and a Composer schedule would overwrite each other's rates. Use one kind.")

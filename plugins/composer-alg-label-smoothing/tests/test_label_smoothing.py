@@ -27,7 +27,7 @@ def test_the_loss_on_masks_with_ignored_pixels_equals_torchs(ignored, dtype):
 
 
 def test_a_batch_with_nothing_scored_has_zero_targets():
-    assert torch.equal(smooth_labels(torch.ones(2, 3), torch.tensor([-100, 255])), torch.zeros(2, 3))
+    assert torch.equal(smooth_labels(torch.ones(2, 3), torch.tensor([-100, -100])), torch.zeros(2, 3))
 
 
 def test_labels_that_do_not_fit_the_logits_are_refused():

@@ -21,6 +21,7 @@ from composer_image_ops import (
     is_mask_of,
     pools_to_fixed_size,
     take_grid,
+    warn_of_other_views,
 )
 
 __all__ = ["ColOut", "ColOutTransform", "colout_batch"]
@@ -118,6 +119,7 @@ class ColOut(Algorithm):
         """Drop the rows and columns."""
         images, target = state.batch_get_item(self.input_key), field_or_none(state.batch, self.target_key)
         check_images("ColOut", images, clips=True)
+        warn_of_other_views(self, state.batch, images, "Name it in target_key.", target if self.resize_target else None)
         kept = _draw_kept(images, self.p_row, self.p_col, 1 if self.batch else len(images), self.generator(state))
         if _resizes(target, images, self.resize_target):
             state.batch_set_item(self.target_key, take_grid(target, *kept))

@@ -23,6 +23,7 @@ from composer_image_ops import (
     random_pairing,
     side_in_pixels,
     take_rows,
+    warn_of_other_views,
 )
 
 __all__ = ["CutMix", "cutmix_batch"]
@@ -112,6 +113,7 @@ class CutMix(Algorithm):
                 f"CutMix cannot give masks of shape {tuple(labels.shape)} the same box as images of shape "
                 f"{tuple(images.shape)}. Make them one size; ProgressiveResizing does with resize_targets=True."
             )
+        warn_of_other_views(self, state.batch, images, "Join them in one field.", labels)
         generator = self.generator(state)
         box = _draw_box(images, None, self.alpha, self.uniform_sampling, generator)
         partners = random_pairing(len(images), None, generator).to(images.device, non_blocking=True)

@@ -46,6 +46,19 @@ def _check_fractions(keep: float, floor: float) -> None:
         raise ValueError(f"Importance sampling needs 0 < floor <= keep <= 1, not floor={floor} and keep={keep}.")
 
 
+def _check_labels(labels: Tensor) -> None:
+    if labels.ndim == 1 and not labels.is_floating_point():
+        return
+    if labels.is_floating_point() and labels.ndim == 2 and labels.shape[1] > 1:
+        mass = labels.sum(dim=1)
+        if (labels >= 0).all() and (((mass - 1).abs() < 0.02) | (mass == 0)).all():
+            return
+    raise ValueError(
+        "ImportanceSampling needs one of two or more classes for each sample: class indices (N,), or probabilities "
+        "(N, C). Leave it out of binary, multi-label, regression and token tasks."
+    )
+
+
 class ImportanceSampling(Algorithm):
     """After the first epoch, fills each epoch with short rounds over the samples whose last error was large.
 
@@ -91,8 +104,12 @@ class ImportanceSampling(Algorithm):
             if (rows := state.microbatch.sample_indices) is None:
                 raise ValueError(f"ImportanceSampling lost track of the samples: {_ONE_SAMPLE_PER_ROW}.")
             indices = state.device.tensor_to_device(torch.tensor(rows))
-            weights = self._tables["weights"][indices] if state.timestamp.epoch > 0 else None
-            state.targets = replace(state.get_targets(self.target_key), sample_indices=indices, sample_weights=weights)
+            weights = self._tables["weights"][indices] if state.timestamp.epoch > 0 else torch.ones_like(indices)
+            weights = weights if self.correction else None  # even ones show a loss that cannot be weighted, at once
+            targets = state.get_targets(self.target_key)
+            if weights is not None:
+                _check_labels(targets.labels[0])
+            state.targets = replace(targets, sample_indices=indices, sample_weights=weights)
         else:
             self._note_errors(state)
 

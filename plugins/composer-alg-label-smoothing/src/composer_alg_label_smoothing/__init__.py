@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -20,9 +21,9 @@ __all__ = ["LabelSmoothing", "smooth_labels"]
 def smooth_labels(logits: Tensor, target: Tensor, smoothing: float = 0.1, *, ignore_index: int = -100) -> Tensor:
     """Return ``(1 - smoothing) * one_hot(target) + smoothing / C``, shaped like ``logits``.
 
-    Positions whose label is ``ignore_index``, or no class, are all zero, and the others are scaled up to make up for
-    them. So ``F.cross_entropy`` of the result equals torch's own ``label_smoothing``. A ``target`` with a value for
-    each logit keeps its shape, and a single logit counts as two classes.
+    Positions whose label is ``ignore_index`` are all zero, as are (with a warning) those of no class, and the others
+    are scaled up to make up for them. So ``F.cross_entropy`` of the result, without class weights, equals torch's own
+    ``label_smoothing``. A ``target`` with a value for each logit keeps its shape, and one logit counts as two classes.
 
     Args:
         logits: Class scores ``(N, C, ...)``. Only their shape, type and device are used.
@@ -32,7 +33,11 @@ def smooth_labels(logits: Tensor, target: Tensor, smoothing: float = 0.1, *, ign
     """
     _check_smoothing(smoothing)
     if not _all_scored(logits, target, ignore_index):
-        return Targets(1, (target,), smoothing=smoothing, ignore_index=ignore_index).soft(logits)
+        targets = Targets(1, (target,), smoothing=smoothing, ignore_index=ignore_index)
+        soft = targets.soft(logits)
+        if target.is_cpu and soft.numel() > target.numel():
+            _warn_of_strays(target[targets.valid(target) & ~targets.valid(target, logits.shape[1])], logits.shape[1])
+        return soft
     spread, dtype = smoothing / logits.shape[1], torch.promote_types(logits.dtype, torch.float32)
     return torch.full(logits.shape, spread, dtype=dtype).scatter_(1, target.unsqueeze(1), 1 - smoothing + spread)
 
@@ -77,6 +82,15 @@ def _all_scored(logits: Tensor, target: Tensor, ignore_index: int) -> bool:
         return False
     low, high = map(int, target.aminmax())
     return low >= 0 and high < logits.shape[1] and not low <= ignore_index <= high
+
+
+def _warn_of_strays(strays: Tensor, classes: int) -> None:
+    if len(strays):
+        warnings.warn(
+            f"The label {int(strays.min())} is none of the {classes} classes, which count from 0, and is not scored. "
+            "Correct the labels, or pass it as ignore_index.",
+            stacklevel=3,
+        )
 
 
 def _check_smoothing(smoothing: float) -> None:

@@ -13,7 +13,7 @@ from composer_core.batches import Key, tensors_in
 from composer_core.event import Event
 from composer_core.logger import Logger
 from composer_core.state import State
-from composer_image_ops import host_random, in_dtype, random_pairing, take_rows
+from composer_image_ops import host_random, in_dtype, random_pairing, take_rows, warn_of_other_views
 
 __all__ = ["MixUp", "mixup_batch"]
 
@@ -80,6 +80,7 @@ class MixUp(Algorithm):
         """Blend the batch's inputs and targets."""
         inputs, targets = state.batch_get_item(self.input_key), state.get_targets(self.target_key)
         _check_samples(inputs, targets.labels[0])
+        warn_of_other_views(self, state.batch, inputs, "Join them in one field.", state.batch_get_item(self.target_key))
         generator = self.generator(state)
         mixing = _draw_mixing(self.alpha, generator)
         partners = random_pairing(len(inputs), None, generator).to(inputs.device, non_blocking=True)

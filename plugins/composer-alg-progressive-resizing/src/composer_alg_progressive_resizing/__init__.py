@@ -25,6 +25,7 @@ from composer_image_ops import (
     pools_to_fixed_size,
     resize_bilinear,
     resize_nearest,
+    warn_of_other_views,
 )
 
 __all__ = ["ProgressiveResizing", "resize_batch"]
@@ -126,6 +127,8 @@ class ProgressiveResizing(LogsChanges, Algorithm):
         check_images("ProgressiveResizing", images, clips=True)
         target = field_or_none(state.batch, self.target_key)
         _check_target(target, images, self.mode, self.resize_targets)
+        cure = "To shrink both, name the other in target_key and pass resize_targets=True."
+        warn_of_other_views(self, state.batch, images, cure, target if self.resize_targets else None)
         scale = min(self._width(state.elapsed("dur"), images.shape[-1]) / images.shape[-1], 1.0)
         height, width = _scaled_size(images, scale)
         self.log_changes(state, logger, "progressive_resizing", height=height, width=width, scale_factor=scale)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_core.algorithm import Algorithm, Phase, Range
-from composer_core.batches import Key, count_samples, get_field, replace_field, select_rows, split_batch
+from composer_core.batches import Key, count_samples, get_field, replace_field, split_batch
 from composer_core.event import Event
 from composer_core.logger import Logger
 from composer_core.state import State
@@ -108,8 +108,7 @@ class SelectiveBackprop(Algorithm):
         progress, place = state.elapsed("dur"), int(state.timestamp.batch_in_epoch)
         if self.keep < 1 and should_selective_backprop(progress, place, self.start, self.end, self.interrupt):
             rows = _choose(self._score(state), self.keep, self.generator(state))
-            state.batch = select_rows(state.batch, rows)
-            state.targets = state.targets and state.targets.select(rows)
+            state.microbatch = state.microbatch.select(rows)
 
     def _score(self, state: State) -> Tensor:
         spec, size = state.train_spec, state.device_train_microbatch_size

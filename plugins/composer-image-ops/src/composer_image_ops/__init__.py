@@ -18,6 +18,7 @@ from composer_image_ops._batches import (
     is_mask_of,
     pools_to_fixed_size,
     take_rows,
+    warn_of_other_views,
 )
 from composer_image_ops._forms import ImageLike, as_batch
 from composer_image_ops._pictures import distort_picture, grey_or_rgb
@@ -51,4 +52,5 @@ __all__ = [
     "take_grid",
     "take_rows",
     "unit_range",
+    "warn_of_other_views",
 ]

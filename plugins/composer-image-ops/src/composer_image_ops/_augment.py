@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from composer_image_ops._batches import has_masks
+from composer_image_ops._batches import count_views, has_masks
 from composer_image_ops._operations import ENHANCING, GEOMETRIC, OPERATIONS, ORIGINAL, TONAL
 
 AugmentationSet = str | Sequence[str]
@@ -40,11 +41,19 @@ def check_severity(severity: float) -> None:
 
 
 def refuse_masks(method: str, batch: Any, images: Tensor, augmentation_set: AugmentationSet) -> None:
-    """Raise an error if the distortions would move ``images`` away from masks in the same ``batch``."""
-    if has_masks(batch, images) and not GEOMETRIC.keys().isdisjoint(operations_in(augmentation_set)):
+    """Raise an error if the distortions would move ``images`` away from masks in ``batch``. Warn of another view."""
+    if GEOMETRIC.keys().isdisjoint(operations_in(augmentation_set)):
+        return
+    if has_masks(batch, images):
         raise ValueError(
             f"{method} would move the images but not their masks. Pass augmentation_set='photometric', which moves "
             "no pixel."
+        )
+    if count_views(batch, images) > 1:
+        warnings.warn(
+            f"{method} moves the pixels of the field at input_key alone, and the batch holds another view or target of "
+            "the same shape. If they must stay aligned, pass augmentation_set='photometric'.",
+            stacklevel=2,
         )
 
 

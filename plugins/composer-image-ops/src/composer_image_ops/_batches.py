@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from composer_core.batches import Key, get_field, tensors_in
+
+_checked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def check_images(method: str, images: Any, *, clips: bool = False) -> None:
@@ -42,6 +46,32 @@ def has_masks(batch: Any, images: Tensor) -> bool:
         is_mask_of(tensor, images) and (tensor.shape, tensor.dtype) != (images.shape, images.dtype)
         for tensor in tensors_in(batch)
     )
+
+
+def count_views(batch: Any, images: Tensor) -> int:
+    """Return how many tensors of ``batch`` have the shape and type of ``images``."""
+    return sum((one.shape, one.dtype) == (images.shape, images.dtype) for one in tensors_in(batch))
+
+
+def warn_of_other_views(method: Any, batch: Any, images: Tensor, cure: str, handled: Any = None) -> None:
+    """Warn if ``method`` changes ``images`` and not another tensor of their shape. Only its first batch is looked at.
+
+    Args:
+        method: The algorithm.
+        batch: The batch, before the change.
+        images: Its field that the method changes.
+        cure: What the user can do about it.
+        handled: Another field that the method changes to match.
+    """
+    if id(method) in _checked:
+        return
+    _checked[id(method)] = method
+    if images.ndim > 2 and count_views(batch, images) > 1 + count_views(handled, images):
+        warnings.warn(
+            f"{type(method).__name__} changes only the field at input_key, and the batch holds another view or target "
+            f"of the same shape, which will no longer match it. {cure}",
+            stacklevel=2,
+        )
 
 
 def pools_to_fixed_size(model: nn.Module) -> bool:
