@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from composer import Algorithm, Callback, ComposerModel, Event, Trainer
+from composer import Algorithm, Callback, ComposerModel, Event, Trainer, models
 from composer.algorithms import (
     AugMix,
     ColOut,
@@ -287,3 +287,27 @@ def warn_and_double(labels):
 @pytest.mark.parametrize("edit", [refuse, warn_and_double, lambda labels: labels.flip(0)])
 def test_the_suite_passes_a_method_that_refuses_warns_or_is_right(edit, tmp_path):
     check_targets(functools.partial(EditsLabels, floats(edit)), tmp_path)
+
+
+def tiny_bert(**settings):
+    sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+    return models.create_bert_classification(3, model_config={**sizes, "num_attention_heads": 1, **settings})
+
+
+def test_berts_default_metrics_follow_its_problem_type():
+    batch = {"input_ids": torch.randint(1, 8, (6, 4)), "labels": torch.randint(2, (6, 3)).float()}
+    model = tiny_bert(problem_type="multi_label_classification").eval()
+    right = (model(batch).logits > 0) == batch["labels"]
+    assert scores(model, batch) == about({"MultilabelAccuracy": right.float().mean()})
+    model = tiny_bert(problem_type="regression").eval()
+    expected = model(batch).loss.detach()
+    assert scores(model, batch) == about({"MeanSquaredError": expected})
+    with pytest.raises(ValueError, match="one class for each sample"):
+        scores(tiny_bert(), batch)
+
+
+def test_an_overlap_of_one_logit_is_refused():
+    from composer_models_segmentation import MIoU
+
+    with pytest.raises(ValueError, match="num_classes=2"):
+        MIoU(1)

@@ -209,3 +209,35 @@ def test_rates_that_include_their_lr_scale_are_left_alone(tiny, schedule):
     rates = Rates()
     tiny.fit(optimizers=lambda model: decayed(model, (0.025, 0.1)), schedulers=schedule, callbacks=rates)
     assert rates.seen == [[0.025, 0.1]] * 10
+
+
+def test_a_callback_that_applies_lr_scale_again_is_reported(tiny):
+    again = tiny.At("batch_start", 0, scale(0.25))
+    with pytest.warns(UserWarning, match="has done already"):
+        tiny.fit(optimizers=decayed, schedulers=lambda state: 1, callbacks=again, max_duration="1ba")
+
+
+ALL_OF_TORCH = {
+    **{name: IN_BATCHES[name] for name in ("one cycle", "cyclic", "cosine", "sequence")},
+    "lambda": lambda one: lr_scheduler.LambdaLR(one, lambda step: 1 / (1 + step)),
+    "multiplicative": lambda one: lr_scheduler.MultiplicativeLR(one, lambda step: 0.9),
+    "step": lambda one: lr_scheduler.StepLR(one, 4),
+    "milestones": lambda one: lr_scheduler.MultiStepLR(one, [2, 7]),
+    "polynomial": lambda one: lr_scheduler.PolynomialLR(one, 8, 2),
+    "restarts": lambda one: lr_scheduler.CosineAnnealingWarmRestarts(one, 2, 2),
+    "own cycle": lambda one: lr_scheduler.CyclicLR(one, 0.01, 0.1, 2, scale_fn=lambda cycle: 1 / cycle),
+    "chain": lambda one: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.ConstantLR(one), lr_scheduler.ExponentialLR(one, 0.9)]
+    ),
+    "swa": lambda one: torch.optim.swa_utils.SWALR(one, 0.01, 8),
+}
+
+
+@pytest.mark.parametrize("name", ALL_OF_TORCH)
+def test_each_of_torchs_schedulers_gives_a_plain_loops_rates_and_resumes(tiny, tmp_path, name):
+    optimizer, rates = torch.optim.AdamW(tiny.Net().parameters(), lr=0.05), Rates()
+    scheduler = ALL_OF_TORCH[name](optimizer)
+    options = {"make_scheduler": ALL_OF_TORCH[name], "step_schedulers_every_batch": True}
+    unbroken = tiny.fit(callbacks=rates, save_folder=tmp_path, save_interval="6ba", **options)
+    assert torch.equal(torch.tensor(rates.seen), plain_rates(optimizer, lambda _: scheduler.step()))
+    tiny.assert_identical(tiny.fit(load_path=unbroken.saved_checkpoints[0], **options), unbroken)

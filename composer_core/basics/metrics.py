@@ -44,6 +44,11 @@ class MulticlassAccuracy(classification.MulticlassAccuracy):
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Add logits ``(N, C, ...)`` or predicted classes, and the true ones."""
+        if preds.ndim == target.ndim == 2 and preds.is_floating_point():
+            raise ValueError(
+                f"MulticlassAccuracy takes one class for each sample, and outputs {tuple(preds.shape)} have labels "
+                f"{tuple(target.shape)}. Give the model metrics for its task, such as MultilabelAccuracy."
+            )
         scored = target.long().ne(cast(int, self.ignore_index))
         right = (((preds.argmax(dim=1) if preds.ndim > target.ndim else preds) == target) & scored).sum()
         self.tp += right  # type: ignore[operator]

@@ -152,8 +152,9 @@ def _optimizers_in_eval_mode(state: State) -> Iterator[None]:
             if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
                 parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
                 stack.enter_context(preserved(parameters))
-                optimizer.eval()
-                stack.callback(optimizer.train)
+                if optimizer.param_groups[0].get("train_mode", getattr(optimizer, "train_mode", True)):
+                    optimizer.eval()  # one that the user has switched already stays so
+                    stack.callback(optimizer.train)
                 stack.enter_context(fresh_spectral_norm(state.model, parameters))
         if state.eval_weights is None:
             batches = max((getattr(optimizer, "batch_norm_batches", 0) for optimizer in optimizers), default=0)

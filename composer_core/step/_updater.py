@@ -26,6 +26,7 @@ from composer_core.engine.stages import Update
 from composer_core.step._losses import shaped_like
 from composer_core.step._microbatching import Microbatching, Snapshot
 from composer_core.step._passes import Passes
+from composer_core.step._readiness import ready_optimizers
 from composer_core.step._scaler import LossScaler
 
 NONFINITE_POLICIES = (None, "skip", "stop")
@@ -56,6 +57,7 @@ class Updater:
         self._splitter = Splitter(state)
         self._policy, self._checks = nonfinite_policy, bool(nonfinite_policy or self._scaler)
         self._take_closures = [optimizer for optimizer in state.optimizers if _needs_closure(optimizer)]
+        ready_optimizers(state, self._take_closures)
         recomputes = bool(self._take_closures) or any(algorithm.recomputes_gradients for algorithm in state.algorithms)
         self._always_repeatable = recomputes or microbatching.is_auto or nonfinite_policy is not None
         self._listeners = _take_part_in_passes(engine) if microbatching.is_auto else []

@@ -99,6 +99,12 @@ def apply_layer_scales(optimizer: Optimizer) -> None:
         group["has_lr_scale"] = True
 
 
+def warn_if_scaled_twice(changed: Sequence[Group]) -> None:
+    """Warn if the groups whose scheduled rate someone changed were multiplied by their ``lr_scale`` once more."""
+    if all(math.isclose(one["lr"], one.get("scheduled_lr", 0) * one.get("lr_scale", 1)) for one in changed):
+        warn("A callback multiplies the rates by 'lr_scale', which the Trainer has done already. Remove it.")
+
+
 def _base(group: Group) -> float:
     return float(group.get("initial_lr", group["lr"]))
 

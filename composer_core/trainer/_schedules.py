@@ -14,7 +14,14 @@ from composer_core.basics.serializable import Serializable
 from composer_core.basics.time import TimeUnit
 from composer_core.engine.schedule import bind_schedule
 from composer_core.engine.state import State
-from composer_core.trainer._rates import LostCuts, apply_layer_scales, follow_schedule, layer_scales, set_rate
+from composer_core.trainer._rates import (
+    LostCuts,
+    apply_layer_scales,
+    follow_schedule,
+    layer_scales,
+    set_rate,
+    warn_if_scaled_twice,
+)
 from composer_core.trainer._schedulers import Counted, sort_schedulers, steps_every_batch, warn_of_size
 
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")  # what torch's schedulers write
@@ -93,6 +100,8 @@ class Schedules(Serializable):
         """Note the rates that were changed in time for the step. Such a change is not a cut that should last."""
         if self._multipliers:
             self._taken_over = [group for group in self._groups() if float(group["lr"]) != group.get("scheduled_lr")]
+            if self._taken_over and self._has_layer_scales:
+                warn_if_scaled_twice(self._taken_over)
         elif self._torch:
             self._cuts.accept()
 

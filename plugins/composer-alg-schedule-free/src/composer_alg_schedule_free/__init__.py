@@ -96,13 +96,14 @@ class ScheduleFreeAdamW(Optimizer):
         """Lend ``x``, with BatchNorm statistics of its own unless a weight set is lent on top of it."""
         batches = self.batch_norm_batches if state.eval_weights is None else 0
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        was_training = self.param_groups[0]["train_mode"]
         with preserved(parameters):
             self.eval()
             try:
                 with fresh_spectral_norm(state.model, parameters), proceed(), fresh_batch_norm(state, batches):
                     yield
             finally:
-                self.train()
+                self._switch(was_training)
 
     @torch.no_grad()
     def averaged_parameters(self) -> dict[torch.Tensor, torch.Tensor]:

@@ -14,7 +14,7 @@ from composer_models_nlp._metrics import (
     LanguageCrossEntropy,
     LanguagePerplexity,
     MaskedAccuracy,
-    classification_metrics,
+    problem_metrics,
 )
 from composer_models_nlp._model import HuggingFaceModel
 
@@ -107,7 +107,7 @@ def create_bert_classification(
     model, drawn = _build(auto, config, name if use_pretrained else None, gradient_checkpointing)
     if peft_config is not None:
         model = _with_peft_and_head(model, peft_config, drawn)
-    return _wrap(model, tokenizer_name, classification_metrics(num_labels), None)
+    return _wrap(model, tokenizer_name, problem_metrics(config), None)
 
 
 def _with_peft_and_head(model: Any, peft_config: Any, drawn: set[str]) -> Any:

@@ -77,6 +77,23 @@ class BinaryF1Score(classification.BinaryF1Score):
         super().update(logits_of(preds).argmax(dim=1), target)
 
 
+class MultilabelAccuracy(classification.MultilabelAccuracy):
+    """The share of the logits that are on the side of their label."""
+
+    def update(self, preds: Any, target: Tensor) -> None:
+        """Add logits ``(N, C)`` and multi-hot labels."""
+        super().update((logits_of(preds) > 0).long(), (target > 0.5).long())
+
+
+def problem_metrics(config: Any) -> list[Metric]:
+    """Return the default metrics of a sequence classifier, for its ``problem_type``."""
+    if config.num_labels > 1 and config.problem_type == "multi_label_classification":
+        return [MultilabelAccuracy(config.num_labels, average="micro")]
+    if config.num_labels > 1 and config.problem_type == "regression":
+        return [MeanSquaredError()]
+    return classification_metrics(config.num_labels)
+
+
 def glue_metrics(task: str) -> list[Metric]:
     """Return the metrics by which GLUE scores ``task``, such as ``'mrpc'``."""
     name = task.lower().replace("-", "")

@@ -12,6 +12,11 @@ class _Overlap(Metric):
 
     def __init__(self, channels: int, ignore_index: int) -> None:
         super().__init__()
+        if channels < 2:
+            raise ValueError(
+                f"{type(self).__name__} picks the highest of two or more logits at each pixel. For binary masks, give "
+                "the model num_classes=2."
+            )
         self.ignore_index = ignore_index
         self.add_state("confusion", default=torch.zeros(channels, channels, dtype=torch.long), dist_reduce_fx="sum")
 
