@@ -23,6 +23,8 @@ def classes(root):
         ("pets/train/cat pets/val/cat cars/train/van", "pets would be one class, mixing train, val"),
         ("cat/train cat/test dog/train dog/test", "ROOT/SPLIT/CLASS"),
         ("train_set/a train_set/b test_set/a test_set/b", "train_set, test_set .* look like splits"),
+        ("s_train/s_train/a s_train/s_train/b s_test/s_test/a s_pred/s_pred", "give .*s_train.s_train as the root"),
+        ("train/train/cat train/train/dog test/test", "the one class train, which holds cat, dog"),
         ("train test", "test, train in .* may be splits"),
         ("train test1", "may be splits"),
         ("Train_Images/cat Train_Images/dog test_images", "may be splits"),
@@ -61,6 +63,28 @@ def test_a_single_class_is_pointed_out(sets):
         classes(lay_out(sets, "cat"))
 
 
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("daisy rose flowers/daisy flowers/rose", "flowers is taken for a class, but holds the other classes"),
+        ("train/a train/b train/copy/a train/copy/b", "copy is taken for a class"),
+        ("images masks", "images, masks .* segmentation"),
+        ("train train_masks", "segmentation"),
+        ("train/Images train/Labels test/Images", "segmentation"),
+    ],
+)
+def test_a_folder_that_is_hardly_a_class_is_pointed_out(sets, folders, message):
+    with pytest.warns(UserWarning, match=message):
+        classes(lay_out(sets, folders))
+
+
+@pytest.mark.parametrize(("link", "target"), [("test", "train"), ("val/dog", "../train/dog")])
+def test_a_link_from_an_evaluation_split_to_the_training_images_is_pointed_out(sets, link, target):
+    (lay_out(sets, "train/cat train/dog val/cat") / link).symlink_to(target)
+    with pytest.warns(UserWarning, match="scores training images"):
+        classes(sets.root)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("folders", "expected"),
@@ -70,6 +94,8 @@ def test_a_single_class_is_pointed_out(sets):
         ("test_tube train_station", ["test_tube", "train_station"]),
         ("bus car train", ["bus", "car", "train"]),
         ("a/day a/night b/day", ["a", "b"]),
+        ("mask no_mask", ["mask", "no_mask"]),
+        ("cat dog/cat", ["cat", "dog"]),
     ],
 )
 def test_sound_layouts_and_stray_files_pass_in_silence(sets, folders, expected):

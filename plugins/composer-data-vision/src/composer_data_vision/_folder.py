@@ -113,8 +113,9 @@ class ImageFolders:
             self.splits = {"train": self.root}
         self._tops = [f"{path.as_posix()}/" for path in self.splits.values()]
         first = next(iter(self.splits.values()))
-        self.classes = [path.name for path in _layout.class_folders(first)]
-        _layout.check_class_count(first, self.classes)
+        classes = _layout.class_folders(first)
+        _layout.check_classes(first, classes)
+        self.classes = [path.name for path in classes]
 
     def listing_of(self, split: str, holdout: float = 0) -> Listing:
         """Return a split's paths and labels."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from composer_data_vision._checks import SPLIT_NAMES, warn
@@ -16,6 +16,8 @@ _TRAINING_SPLIT = re.compile("train(ing)?(labell?ed)?[ab]?")
 _OTHER_SPLIT = re.compile(
     "(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|pred(ict)?|submission|(?=unl))(unlabell?ed)?[ab]?"
 )
+_IMAGES = re.compile("train(ing)?|(train(ing)?[-_ ]?)?(images?|imgs?)")
+_MASKS = re.compile("(train(ing)?)?(masks?|labels?|annotations?|groundtruth|gt)")
 _PICTURES = ("avif", "heic", "heif", "jxl", "svg", "dcm", "dng", "cr2", "cr3", "nef", "arw", "exr")
 _MOST_STRAY_IMAGES = 9  # a cover or a figure may lie beside the classes
 
@@ -26,6 +28,8 @@ def class_folders(folder: Path) -> list[Path]:
 
 def check_splits(root: Path, splits: Mapping[str, Path]) -> None:
     """Object to folders of images beside the splits. A split without labels, as competitions have, is expected."""
+    if "train" in splits:
+        _check_training_split(splits["train"], [path for name, path in splits.items() if name != "train"])
     others = [path for path in class_folders(root) if path not in splits.values() and not _is_unlabelled_split(path)]
     if not others:
         return
@@ -38,14 +42,34 @@ def check_splits(root: Path, splits: Mapping[str, Path]) -> None:
     warn(f"The images in {_names(others)} under {root} are left out. The splits read are {_names(splits.values())}.")
 
 
+def _check_training_split(train: Path, others: list[Path]) -> None:
+    if (inner := _unwrapped(train)) != train and len(class_folders(inner)) > 1:
+        raise ValueError(
+            f"{train} would have the one class {inner.name}, which holds {_names(class_folders(inner))}. Move those up "
+            f"into {train}, and likewise in the other splits, or give {inner} as the root and set holdout."
+        )
+    trained_on = {path.resolve() for path in subfolders(train)}
+    if same := [path for split in others for path in subfolders(split) if path.resolve() in trained_on]:
+        warn(f"A link makes {same[0]} the same folder as one in {train}, so it scores training images. Use holdout.")
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Return ``train/train`` for ``train``, where an archive was unpacked into a folder of its own name."""
+    inner = class_folders(folder)
+    return inner[0] if [path.name.lower() for path in inner] == [folder.name.lower()] else folder
+
+
 def check_unsplit(root: Path) -> None:
     """Refuse a root whose folders, about to be taken as classes, look like splits or like whole data sets."""
     classes = class_folders(root)
     cure = f"If these really are the classes, move them into {root / 'train'}."
     if len(classes) == 1 and class_folders(classes[0]) and not _loose_images(classes[0]):
         raise ValueError(f"{root} would have the one class {classes[0].name}. Give {classes[0]} as the root. {cure}")
-    if (pair := _train_and_eval(classes)) and _share_classes(*pair):
-        raise ValueError(f"{_names(pair)} in {root} look like splits. Rename them to train and test. {cure}")
+    if (pair := _train_and_eval(classes)) and _share_classes(*map(_unwrapped, pair)):
+        raise ValueError(
+            f"{_names(pair)} in {root} look like splits. Arrange them as train/CLASS/ and test/CLASS/, or give "
+            f"{_unwrapped(pair[0])} as the root and set holdout. {cure}"
+        )
     _check_competition(root, classes, cure)
     for folder in classes:
         if pair := _train_and_eval(subfolders(folder)):
@@ -102,9 +126,19 @@ def labelled_images(folder: Path) -> list[tuple[str, str]]:
     return labelled
 
 
-def check_class_count(folder: Path, classes: Collection[str]) -> None:
+def check_classes(folder: Path, classes: list[Path]) -> None:
+    """Warn of folders that are taken for classes, but are almost surely something else."""
     if len(classes) == 1:
-        warn(f"{folder} has only one class, {min(classes)}, so every label is 0. Give each class a folder there.")
+        warn(f"{folder} has only one class, {classes[0].name}, so every label is 0. Give each class a folder there.")
+    masks = [path for path in classes if _MASKS.fullmatch(_stem(path))]
+    if masks and len(classes) == 2 and any(_IMAGES.fullmatch(path.name.lower()) for path in classes):
+        warn(f"{_names(classes)} in {folder} are taken for two classes. Masks need a loader for segmentation.")
+    for path in classes if len(classes) > 2 else ():
+        if all((path / other.name).is_dir() for other in classes if other != path):
+            warn(
+                f"{path} is taken for a class, but holds the other classes again. If it is a copy of the data set, "
+                "remove it or give it as the root."
+            )
 
 
 def _is_unlabelled_split(folder: Path) -> bool:
