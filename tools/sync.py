@@ -31,7 +31,8 @@ def main() -> int:
         stale = [path for path, text in files.items() if not path.exists() or path.read_text("utf-8") != text]
         for path in stale:
             if not args.check:
-                write_whole(path, files[path])
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(files[path], encoding="utf-8")
             print(f"{'Out of date, run `make sync`:' if args.check else 'Wrote'} {path.relative_to(ROOT)}")
     if args.plugins:
         return int(args.check and bool(stale))
@@ -124,14 +125,6 @@ def import_rules(plugins: list[Package]) -> str:
         {"name": "No modules import each other in a circle", "type": "acyclic_siblings", "ancestors": packages},
     ]
     return tomlkit.dumps({"tool": {"importlinter": {"root_packages": packages, "contracts": contracts}}})
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Write and rename, so that a running program never reads half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def _one_per_line(items: list[str]) -> Any:
