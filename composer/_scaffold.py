@@ -25,9 +25,12 @@ _KINDS = {
     "callback": _Kind("callbacks", "composer-callback"),
     "dataset": _Kind("datasets", "composer-data"),
     "device": _Kind("devices", "composer-device"),
+    "hook": _Kind("hooks", "composer-hook"),
     "logger": _Kind("loggers", "composer-logger"),
     "model": _Kind("models", "composer-models"),
+    "optimizer": _Kind("optim", "composer-optim"),
 }
+_EXAMPLE_HOOK = "read_foreign_checkpoint"  # a hook's export is named after the hook, and not after its package
 
 
 def main(argv: list[str]) -> int:
@@ -42,7 +45,8 @@ def main(argv: list[str]) -> int:
     files = _files(args.kind, names)
     folder = args.directory / names["distribution"]
     _write(folder, files)
-    print(f"Wrote {folder}, which exports composer.{names['group']}.{names['name']}. Next:\n")
+    what = f"provides {_EXAMPLE_HOOK}" if args.kind == "hook" else f"exports composer.{names['group']}.{names['name']}"
+    print(f"Wrote {folder}, which {what}. Next:\n")
     print(f"    cd {shlex.quote(str(folder.absolute()))}\n    pip install -e '.[test]'\n    pytest")
     return 0
 
@@ -59,8 +63,10 @@ def _names(kind: str, given: str) -> dict[str, str]:
         words = words[1:]
     snake, camel = "_".join(words).lower(), "".join(word[0].upper() + word[1:] for word in words)
     distribution = "-".join([_KINDS[kind].prefix, *words]).lower()
+    name = {"dataset": snake, "device": f"Device{camel.upper()}", "hook": _EXAMPLE_HOOK}.get(kind, camel)
     return {
-        "name": {"dataset": snake, "device": f"Device{camel.upper()}"}.get(kind, camel),
+        "name": name,
+        "title": camel if kind == "hook" else name,
         "snake": snake,
         "distribution": distribution,
         "module": distribution.replace("-", "_"),
@@ -77,7 +83,8 @@ def _check_free(kind: str, names: dict[str, str]) -> None:
     taken = [*_catalogue.first_party().get(group, {}).items()]
     taken += [(entry.name, entry.distribution) for entry in discovery.entries(group)]
     for other, owner in taken:
-        if _catalogue.fold(other) == _catalogue.fold(name) or owner == names["distribution"]:
+        is_same_name = kind != "hook" and _catalogue.fold(other) == _catalogue.fold(name)  # a hook has many providers
+        if is_same_name or owner == names["distribution"]:
             raise ValueError(f"That name is taken by {owner}, which exports {other}. Choose another name.")
 
 
@@ -97,7 +104,8 @@ def _files(kind: str, names: dict[str, str]) -> dict[str, str]:
         f"src/{names['module']}/__init__.py": f"{kind}.py",
         f"tests/test_{names['snake']}_{kind}.py": f"test_{kind}.py",
     }
-    return {path: Template(_read(template)).substitute(names) for path, template in templates.items()}
+    usage = Template(_read("usage_of_hook.md" if kind == "hook" else "usage.md")).substitute(names).rstrip()
+    return {path: Template(_read(template)).substitute(names, usage=usage) for path, template in templates.items()}
 
 
 def _read(template: str) -> str:

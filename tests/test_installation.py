@@ -24,8 +24,10 @@ KINDS = {
     "callback": "Watch",
     "dataset": "points",
     "device": "DeviceNPU",
+    "hook": "Arrays",
     "logger": "Lines",
     "model": "Net",
+    "optimizer": "Signum",
 }
 
 TRAIN = """
@@ -120,7 +122,9 @@ def test_a_plain_install_is_only_the_core_and_each_kind_of_new_plugin_passes_its
     folders = sorted((environment.folder / "mine").iterdir())
     environment.install(*(f"--editable={folder}[test]" for folder in folders))
     shutil.rmtree(checkout)
-    assert set(KINDS.values()) <= set(environment.run("composer", "plugins").split())
+    assert set({**KINDS, "hook": "read_foreign_checkpoint"}.values()) <= set(
+        environment.run("composer", "plugins").split()
+    )
     summary = environment.run("python", "-m", "pytest", "-v", *folders)
     assert all(f"_{kind}.py::" in summary for kind in KINDS) and "skipped" not in summary
 

@@ -23,6 +23,8 @@ def in_empty_folder(tmp_path, monkeypatch):
         ("dataset", "MyPoints2", "composer-data-my-points2", "my_points2"),
         ("device", "npu", "composer-device-npu", "DeviceNPU"),
         ("device", "DeviceNPU", "composer-device-npu", "DeviceNPU"),
+        ("optimizer", "sign-sgd", "composer-optim-sign-sgd", "SignSgd"),
+        ("hook", "NumpyWeights", "composer-hook-numpy-weights", "read_foreign_checkpoint"),
     ],
 )
 def test_a_name_is_spelt_as_its_kind_expects(in_empty_folder, kind, given, distribution, exported):
@@ -40,6 +42,8 @@ def test_a_name_is_spelt_as_its_kind_expects(in_empty_folder, kind, given, distr
         ("algorithm", "None", "already means"),
         ("algorithm", "State", "already means"),
         ("algorithm", "mix_up", "taken by composer-alg-mixup"),
+        ("optimizer", "Optimizer", "already means"),
+        ("optimizer", "muon", "taken by composer-alg-muon"),
         ("model", "vision", "taken by composer-models-vision"),
     ],
 )

@@ -4,7 +4,9 @@ They need pytest and cloudpickle, which ``composer-core[testing]`` installs.
 """
 
 from composer_core.testing._algorithms import algorithm_suite
-from composer_core.testing._components import device_suite, logger_suite, model_suite
+from composer_core.testing._components import device_suite, model_suite
+from composer_core.testing._loggers import logger_suite
+from composer_core.testing._optimizers import optimizer_suite
 from composer_core.testing._ranks import on_ranks
 from composer_core.testing._tasks import MetaDevice, Task, assert_same_weights
 
@@ -17,4 +19,5 @@ __all__ = [
     "logger_suite",
     "model_suite",
     "on_ranks",
+    "optimizer_suite",
 ]

@@ -6,43 +6,42 @@ import copy
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
-from composer_core.basics.batches import tensors_in
+from composer_core.basics._messages import warn
+from composer_core.basics.batches import map_tensors, tensors_in
 from composer_core.basics.data_spec import DataSpec
 from composer_core.basics.reproducibility import seed_all
+from composer_core.engine._claims import claims_on
 from composer_core.engine.algorithm import Algorithm
 from composer_core.engine.callback import Callback
 from composer_core.engine.logger import Logger
 from composer_core.engine.state import State
+from composer_core.engine.weights import evaluation_weights
+from composer_core.testing._case import Case
+from composer_core.testing._probes import Traffic
 from composer_core.testing._ranks import on_ranks
+from composer_core.testing._simulated import MixedDevicesError, simulated_device
+from composer_core.testing._stages import keeps_the_contracts_of_its_stages
 from composer_core.testing._targets import is_right_for_any_target_or_refuses
-from composer_core.testing._tasks import TASKS, MetaDevice, Task, as_test, assert_same_weights, weights_of
+from composer_core.testing._tasks import TASKS, MetaDevice, Task, as_test, assert_same, assert_same_weights, weights_of
 from composer_core.trainer import Trainer
 
 # Python's own words for a call that does not fit a signature. They show through a wrapper that takes **kwargs.
 _BAD_CALL = re.compile("unexpected keyword argument|multiple values for|takes no arguments")
-
-
-@dataclass(frozen=True)
-class _Case:
-    make: Callable[..., Algorithm]
-    task: Task
-    invalid: Sequence[Mapping[str, Any]]
-
-    def fit(self, **arguments: Any) -> Trainer:
-        return self.task.fit(algorithms=[self.make()], **arguments)
+# A right claimant of these may leave the weights as they would be without it.
+_SAME_RESULT_ANOTHER_WAY = ("shape_batch", "compute_loss", "run_update", "snapshot_checkpoint")
+_ACT_OUTSIDE_THE_RUN = ("store_checkpoint", "restore_checkpoint")
 
 
 def algorithm_suite(
     make: Callable[..., Algorithm], *, task: str | Task = "images", invalid: Sequence[Mapping[str, Any]] = ()
 ) -> Any:
-    """Return a pytest test of all that the Trainer promises of a method.
+    """Return a pytest test of all that the Trainer promises of a method, and of each stage that it claims.
 
     A method is excused only by declaring ``depends_on_microbatches`` or ``reads_from_device``, and never from exact
     resume. Compiling uses dynamo alone; set ``COMPOSER_TEST_COMPILE_BACKEND=inductor`` to generate code as well.
@@ -55,7 +54,9 @@ def algorithm_suite(
     checks = [
         takes_effect,
         the_same_seed_gives_the_same_run,
+        keeps_the_contracts_of_its_stages,
         resumes_exactly,
+        resumes_on_another_device,
         microbatching_changes_nothing,
         leaves_the_data_alone,
         is_right_for_any_target_or_refuses,
@@ -65,12 +66,15 @@ def algorithm_suite(
         refuses_bad_arguments,
         two_ranks_agree_and_resume_exactly,
     ]
-    return as_test(checks, {"case": _Case(make, TASKS[task] if isinstance(task, str) else task, invalid)})
+    return as_test(checks, {"case": Case(make, TASKS[task] if isinstance(task, str) else task, invalid)})
 
 
 def _fingerprint(trainer: Trainer) -> Any:
     layers = [type(module) for module in trainer.state.model.modules()]
-    return layers, [(tensor.stride(), tensor.tolist()) for tensor in tensors_in(weights_of(trainer))]
+    weights = [weights_of(trainer)]
+    with evaluation_weights(trainer.state):
+        weights.append(weights_of(trainer))
+    return layers, [(tensor.stride(), tensor.tolist()) for tensor in tensors_in(weights)]
 
 
 class _SameDropout(Callback):
@@ -80,11 +84,20 @@ class _SameDropout(Callback):
         seed_all(int(state.timestamp.batch))
 
 
-def takes_effect(case: _Case, folder: Path) -> None:
+def takes_effect(case: Case, folder: Path) -> None:
     trainer = case.fit(callbacks=[_SameDropout()])
     changed = _fingerprint(trainer) != _fingerprint(case.task.fit(callbacks=[_SameDropout()]))
+    changed = changed or any(_acts_in(stage, case, folder / stage) for stage in case.stages())
     assert changed, "The run is the same with and without the method."
     _assert_all_trained(trainer.state)
+
+
+def _acts_in(stage: str, case: Case, folder: Path) -> bool:
+    if stage not in _SAME_RESULT_ANOTHER_WAY:
+        return stage in _ACT_OUTSIDE_THE_RUN
+    traffic = Traffic(stage)
+    state = case.fit(algorithms=[traffic.outside], callbacks=[traffic.inside], save_folder=folder).state
+    return traffic.was_changed() or claims_on(state, stage)[-1].is_owner
 
 
 def _assert_all_trained(state: State) -> None:
@@ -96,15 +109,15 @@ def _assert_all_trained(state: State) -> None:
     )
 
 
-def the_same_seed_gives_the_same_run(case: _Case, folder: Path) -> None:
+def the_same_seed_gives_the_same_run(case: Case, folder: Path) -> None:
     assert_same_weights(case.fit(), case.fit())
 
 
-def resumes_exactly(case: _Case, folder: Path) -> None:
+def resumes_exactly(case: Case, folder: Path) -> None:
     _resume_everywhere(case, folder)
 
 
-def _resume_everywhere(case: _Case, folder: Path) -> dict[str, Any]:
+def _resume_everywhere(case: Case, folder: Path) -> dict[str, Any]:
     unbroken, saved = case.fit(), case.fit(save_folder=folder, save_interval="1ba")
     assert_same_weights(saved, unbroken)
     for checkpoint in saved.saved_checkpoints[:-1]:
@@ -112,15 +125,48 @@ def _resume_everywhere(case: _Case, folder: Path) -> dict[str, Any]:
     return weights_of(unbroken)
 
 
-def microbatching_changes_nothing(case: _Case, folder: Path) -> None:
+def resumes_on_another_device(case: Case, folder: Path) -> None:
+    unbroken = case.fit(save_folder=folder / "cpu", save_interval="1ba")
+    checkpoints = unbroken.saved_checkpoints
+    late = checkpoints[max(len(checkpoints) - 3, 0)]  # when most of its state exists, with two batches to go
+    try:
+        with simulated_device() as device:
+            moved = case.fit(device=device, load_path=late, save_folder=folder / "moved", save_interval="1ba")
+            weights = map_tensors(torch.Tensor.cpu, weights_of(moved))
+    except MixedDevicesError as error:
+        raise AssertionError(
+            f"{error} Tensors reach load_state_dict() on the CPU: move them with state.device.tensor_to_device()."
+        ) from error
+    except Exception as error:
+        if _simulation_can_run(case):
+            raise
+        warn(f"A resume on another device is not checked, since the simulated one cannot run this plugin: {error}")
+        return
+    expected = weights_of(unbroken)
+    assert_same(weights, expected, "Resumed on another device, the run went otherwise.", tolerance=1e-4)
+    back = weights_of(case.fit(load_path=moved.saved_checkpoints[0]))
+    assert_same(back, expected, "Resumed on the CPU from another device, the run went otherwise.", tolerance=1e-4)
+
+
+def _simulation_can_run(case: Case) -> bool:
+    """It lacks a generator and autocast of its own, which is no fault of a plugin that needs them."""
+    try:
+        with simulated_device() as device:
+            case.fit(device=device)
+    except Exception:
+        return False
+    return True
+
+
+def microbatching_changes_nothing(case: Case, folder: Path) -> None:
     split = case.fit(exact=True, device_train_microbatch_size=3)
-    if case.make().depends_on_microbatches:
+    if case.build().depends_on_microbatches:
         _assert_finite(split)
     else:
         assert_same_weights(split, case.fit(exact=True), tolerance=1e-6)
 
 
-def leaves_the_data_alone(case: _Case, folder: Path) -> None:
+def leaves_the_data_alone(case: Case, folder: Path) -> None:
     handed_out = []
 
     def note(batch: Any) -> Any:
@@ -132,7 +178,7 @@ def leaves_the_data_alone(case: _Case, folder: Path) -> None:
         torch.testing.assert_close(list(tensors_in(batch)), list(tensors_in(before)), rtol=0, atol=0)
 
 
-def runs_in_bf16(case: _Case, folder: Path) -> None:
+def runs_in_bf16(case: Case, folder: Path) -> None:
     _assert_finite(case.fit(precision="amp_bf16"))
 
 
@@ -140,7 +186,7 @@ def _assert_finite(trainer: Trainer) -> None:
     assert all(tensor.isfinite().all() for tensor in tensors_in(weights_of(trainer))), "A weight is not finite."
 
 
-def runs_compiled(case: _Case, folder: Path) -> None:
+def runs_compiled(case: Case, folder: Path) -> None:
     torch.compiler.reset()
     backend = os.environ.get("COMPOSER_TEST_COMPILE_BACKEND", "eager")
     compiled = case.fit(compile_config={"backend": backend})
@@ -149,30 +195,30 @@ def runs_compiled(case: _Case, folder: Path) -> None:
         assert_same_weights(compiled, case.fit(), tolerance=1e-4)
 
 
-def reads_nothing_from_the_device(case: _Case, folder: Path) -> None:
-    if case.make().reads_from_device:
+def reads_nothing_from_the_device(case: Case, folder: Path) -> None:
+    if getattr(case.build(), "reads_from_device", None):
         with pytest.raises((RuntimeError, NotImplementedError)):  # or else the declaration is out of date
             case.fit(device=MetaDevice())
     else:
         assert all(tensor.is_meta for tensor in tensors_in(weights_of(case.fit(device=MetaDevice()))))
 
 
-def refuses_bad_arguments(case: _Case, folder: Path) -> None:
+def refuses_bad_arguments(case: Case, folder: Path) -> None:
     _refusal(case, {"no_such_argument": 1})
     for arguments in case.invalid:
         message = _refusal(case, arguments)
         assert not _BAD_CALL.search(message), f"{arguments} tests no value: {message}. Correct its keys in invalid=."
 
 
-def _refusal(case: _Case, arguments: Mapping[str, Any]) -> str:
+def _refusal(case: Case, arguments: Mapping[str, Any]) -> str:
     trainer = None
     with pytest.raises((ValueError, TypeError)) as refusal:
-        trainer = case.task.trainer(algorithms=[case.make(**arguments)])
+        trainer = case.trainer(arguments)
         trainer.fit()
     assert trainer is None or trainer.state.timestamp.batch == 0, f"{arguments} was refused after the first step."
     return str(refusal.value)
 
 
-def two_ranks_agree_and_resume_exactly(case: _Case, folder: Path) -> None:
+def two_ranks_agree_and_resume_exactly(case: Case, folder: Path) -> None:
     first, second = on_ranks(_resume_everywhere, case, folder)
     torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)

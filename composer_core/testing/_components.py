@@ -1,4 +1,4 @@
-"""What every logger, device and model must do."""
+"""What every device and model must do."""
 
 from __future__ import annotations
 
@@ -13,48 +13,11 @@ from torch import Tensor
 from composer_core.basics.batches import count_samples, map_tensors, tensors_in
 from composer_core.basics.device import Device
 from composer_core.basics.reproducibility import seed_context
-from composer_core.engine.logger import LoggerDestination
 from composer_core.engine.model import ComposerModel
 from composer_core.testing._tasks import TASKS, as_test, assert_same_weights, make_exact, weights_of
 from composer_core.trainer import Trainer
 
 _TASK = TASKS["images"]
-_MakeLogger = Callable[[Path], LoggerDestination]
-
-
-def logger_suite(make: _MakeLogger) -> Any:
-    """Return a pytest test of a destination, which ``make`` builds given a folder to write in."""
-    return as_test([does_not_change_the_run, takes_every_kind_of_record, carries_on_after_a_resume], {"make": make})
-
-
-def does_not_change_the_run(make: _MakeLogger, folder: Path) -> None:
-    watched = _TASK.fit(loggers=[make(folder)])
-    watched.close()
-    assert_same_weights(watched, _TASK.fit())
-
-
-def takes_every_kind_of_record(make: _MakeLogger, folder: Path) -> None:
-    destination = make(folder)
-    trainer = _TASK.fit(loggers=[destination], auto_log_hparams=True)
-    (folder / "note.txt").write_text("a note")
-    trainer.logger.log_metrics({"odd name: <é>": 1, "tensor": torch.tensor(0.5), "nan": float("nan")})
-    trainer.logger.log_hyperparameters({"nested": {"list": [1, 2]}, "none": None})
-    trainer.logger.log_traces({"algorithm_traces/Method/INIT": 1})
-    trainer.logger.log_table(["text", "number"], [["=1+1", 2]], name="table")
-    trainer.logger.log_images(torch.rand(2, 3, 8, 8), name="images")
-    trainer.logger.upload_file("note.txt", folder / "note.txt")
-    destination.close(trainer.state, trainer.logger)  # directly, since the Engine would only report a failure
-    destination.post_close()
-    trainer.engine.is_closed = True
-
-
-def carries_on_after_a_resume(make: _MakeLogger, folder: Path) -> None:
-    for duration in ("4ba", "2ep"):
-        resumed = _TASK.fit(
-            loggers=[make(folder)], run_name="run", save_folder=folder / "saved", autoresume=True, max_duration=duration
-        )
-        resumed.close()
-    assert_same_weights(resumed, _TASK.fit())
 
 
 def device_suite(make: Callable[[], Device]) -> Any:
@@ -64,21 +27,31 @@ def device_suite(make: Callable[[], Device]) -> Any:
 
 def moves_any_batch(make: Callable[[], Device], folder: Path) -> None:
     device, batch = make(), {"inputs": (torch.ones(2), [torch.zeros(2)]), "names": ["a", "b"], "nothing": None}
+    before = map_tensors(Tensor.tolist, batch)
     moved = device.batch_to_device(batch)
-    assert all(tensor.device.type == device.torch_device.type for tensor in tensors_in(moved))
-    assert all(tensor.is_cpu for tensor in tensors_in(batch)), "The loader's own batch was changed."
-    assert map_tensors(Tensor.tolist, moved) == map_tensors(Tensor.tolist, batch)
+    _assert_on(device, moved, "batch")
+    is_intact = all(tensor.is_cpu for tensor in tensors_in(batch)) and map_tensors(Tensor.tolist, batch) == before
+    assert is_intact, "The loader's own batch was changed."
+    assert map_tensors(Tensor.tolist, moved) == before, "The batch's containers or values were changed."
+
+
+def _assert_on(device: Device, tensors: Any, what: str) -> None:
+    places = {tensor.device.type for tensor in tensors_in(tensors)}
+    assert places == {device.torch_device.type}, f"The {what} is on {places}, not on {device.torch_device}."
 
 
 def trains_like_the_cpu(make: Callable[[], Device], folder: Path) -> None:
-    on_device = map_tensors(Tensor.cpu, weights_of(_TASK.fit(device=make(), precision="fp32", exact=True)))
+    weights = weights_of(_TASK.fit(device=make(), precision="fp32", exact=True))
+    _assert_on(make(), weights, "model")
+    on_device = map_tensors(Tensor.cpu, weights)
     torch.testing.assert_close(on_device, weights_of(_TASK.fit(exact=True)), rtol=1e-6, atol=1e-6)
 
 
 def trains_in_mixed_precision(make: Callable[[], Device], folder: Path) -> None:
     for precision, dtype in (("amp_bf16", torch.bfloat16), ("amp_fp16", torch.float16)):
         state = _TASK.fit(device=make(), precision=precision).state
-        assert state.outputs.dtype == dtype and state.loss.isfinite()
+        assert state.outputs.dtype == dtype, f"In {precision} the outputs are {state.outputs.dtype}."
+        assert state.loss.isfinite(), f"In {precision} the loss is {state.loss}."
 
 
 def resumes_on_it(make: Callable[[], Device], folder: Path) -> None:
@@ -122,7 +95,8 @@ def evaluates_without_a_trace(case: _ModelCase, folder: Path) -> None:
     model, batch = case.build()
     twin = copy.deepcopy(model)
     evaluated = case.fit(model, batch, eval_dataloader=[batch])
-    assert bool(evaluated.state.eval_scores["eval"]) == bool(model.get_metrics(is_train=False))
+    has_scores = bool(evaluated.state.eval_scores["eval"])
+    assert has_scores == bool(model.get_metrics(is_train=False)), "Its metrics gave no score."
     assert_same_weights(evaluated, case.fit(twin, batch))
 
 

@@ -48,12 +48,17 @@ class Task:
     collate_fn: Callable[[list[Any]], Any] | None = None
 
     def trainer(self, *, exact: bool = False, **arguments: Any) -> Trainer:
-        """Return a Trainer for two epochs. With ``exact`` it is in float64, without dropout or batch statistics."""
+        """Return a Trainer for two epochs. With ``exact`` it is in float64, without dropout or batch statistics.
+
+        ``optimizers`` may be a function of the model.
+        """
         with seed_context(0):
             model, dataset = self.make_model(), self.make_dataset()
         if exact:
             dataset = [map_tensors(_double, dataset[index]) for index in range(len(dataset))]
             make_exact(model)
+        if callable(arguments.get("optimizers")):
+            arguments["optimizers"] = arguments["optimizers"](model)
         defaults = {
             "train_dataloader": DataLoader(dataset, 8 // dist.get_world_size(), True, collate_fn=self.collate_fn),
             "optimizers": torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
@@ -134,6 +139,11 @@ def weights_of(trainer: Trainer) -> dict[str, Any]:
 def assert_same_weights(one: Trainer, other: Trainer, tolerance: float = 0.0) -> None:
     """Assert that two runs have the same weights and averages: bit for bit, or within ``tolerance``."""
     torch.testing.assert_close(weights_of(one), weights_of(other), rtol=tolerance, atol=tolerance)
+
+
+def assert_same(actual: Any, expected: Any, problem: str, tolerance: float = 0.0) -> None:
+    """Assert that two nests of tensors or numbers are equal, or else say ``problem`` and where they differ."""
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, msg=lambda how: f"{problem}\n{how}")
 
 
 def as_test(checks: Sequence[Callable[..., None]], fixtures: Mapping[str, Any]) -> Any:

@@ -1,0 +1,157 @@
+"""What every logger must do."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from composer_core.basics._messages import warn
+from composer_core.engine.callback import Callback
+from composer_core.engine.logger import Logger, LoggerDestination
+from composer_core.engine.state import State
+from composer_core.testing._tasks import TASKS, as_test, assert_same_weights
+
+_TASK = TASKS["images"]
+_LOSS, _MARK = "loss/train/total", "conformance_mark"
+_Read = Callable[[Any, Path, str], Iterable[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class _LoggerCase:
+    make: Callable[[Path], LoggerDestination]
+    read: _Read | None
+
+
+def logger_suite(make: Callable[[Path], LoggerDestination], *, read: _Read | None = None) -> Any:
+    """Return a pytest test of a destination.
+
+    Args:
+        make: Builds it, given a folder to write in.
+        read: ``read(destination, folder, name)`` returns the ``(step, value)`` pairs that a closed destination stored
+            for a metric of the run named ``run``. Without it, the suite cannot tell whether they are right.
+    """
+    checks = [does_not_change_the_run, takes_every_kind_of_record, keeps_what_is_logged, carries_on_after_a_resume]
+    return as_test(checks, {"case": _LoggerCase(make, read)})
+
+
+def does_not_change_the_run(case: _LoggerCase, folder: Path) -> None:
+    watched = _TASK.fit(loggers=[case.make(folder)])
+    watched.close()
+    assert_same_weights(watched, _TASK.fit())
+
+
+def takes_every_kind_of_record(case: _LoggerCase, folder: Path) -> None:
+    destination = case.make(folder)
+    trainer = _TASK.fit(loggers=[destination], auto_log_hparams=True)
+    (folder / "note.txt").write_text("a note")
+    trainer.logger.log_metrics({"odd name: <é>": 1, "tensor": torch.tensor(0.5), "nan": float("nan")})
+    trainer.logger.log_hyperparameters({"nested": {"list": [1, 2]}, "none": None})
+    trainer.logger.log_traces({"algorithm_traces/Method/INIT": 1})
+    trainer.logger.log_table(["text", "number"], [["=1+1", 2]], name="table")
+    trainer.logger.log_images(torch.rand(2, 3, 8, 8), name="images")
+    trainer.logger.upload_file("note.txt", folder / "note.txt")
+    destination.close(trainer.state, trainer.logger)  # directly, since the Engine would only report a failure
+    destination.post_close()
+    trainer.engine.is_closed = True
+
+
+class _Losses(LoggerDestination):
+    """Asks for no batch, and so gets those that the destination under test asks for."""
+
+    def __init__(self) -> None:
+        self.series: list[tuple[Any, float]] = []
+
+    def wants_batch(self, state: State) -> bool:
+        return False
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        if _LOSS in metrics:
+            self.series.append((step, metrics[_LOSS]))
+
+    def assert_stored(self, stored: Iterable[tuple[int, float]]) -> None:
+        assert self.series, "It asked for no batch, so no loss was logged. See wants_batch()."
+        pairs, rounded = sorted(map(tuple, stored)), [(step, pytest.approx(v, rel=1e-2)) for step, v in self.series]
+        assert pairs == rounded, f"The losses logged were {self.series}, and those stored are {pairs}."
+
+
+def keeps_what_is_logged(case: _LoggerCase, folder: Path) -> None:
+    if case.read is None:
+        _look_for_records(case, folder)
+        return
+    destination, logged = case.make(folder), _Losses()
+    _TASK.fit(loggers=[destination, logged], run_name="run").close()
+    logged.assert_stored(case.read(destination, folder, _LOSS))
+
+
+def _look_for_records(case: _LoggerCase, folder: Path) -> None:
+    """A record that was not looked at and is not held has been dropped. One that was looked at may be on a server."""
+    printed, own = io.StringIO(), folder / "logs"
+    own.mkdir()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        offers = _Offers(destination := case.make(own), folder / "note.txt")
+        _TASK.fit(loggers=[destination], callbacks=[offers]).close()
+    assert offers.were_taken, "It drops every record: no log_ method or upload_file looks at one or keeps it."
+    places = [printed.getvalue().encode(), repr(vars(destination)).encode()]
+    places += [bytes(path) + path.read_bytes() for path in own.rglob("*") if path.is_file()]
+    if not any(mark.encode() in place for mark in (_MARK, "loss") for place in places):
+        warn(f"logger_suite cannot see where {type(destination).__name__} keeps its records. Pass read= to check them.")
+
+
+class _Offers(Callback):
+    """Hands a destination one record of each kind, each of which notices being used."""
+
+    _READS = ("__getattribute__", "__getitem__", "__iter__", "__repr__", "__str__", "__fspath__", "__array__")
+
+    def __init__(self, destination: LoggerDestination, note: Path) -> None:
+        self._destination, self._note, self.were_taken = destination, note, False
+
+    def batch_start(self, state: State, logger: Logger) -> None:
+        if state.timestamp.batch > 0:
+            return
+        self._note.write_text(_MARK)
+        to = self._destination
+        self._offer({_LOSS: 1.0, _MARK: 1.0}, lambda metrics: to.log_metrics(metrics, 0))
+        self._offer({f"{_MARK}_setting": 1}, to.log_hyperparameters)
+        self._offer({f"algorithm_traces/{_MARK}/INIT": 1}, to.log_traces)
+        self._offer([[_MARK]], lambda rows: to.log_table(["text"], rows, "table", 0))
+        self._offer(torch.ones(2, 3, 8, 8), lambda images: to.log_images(images, _MARK, False, 0, None, None, True))
+        self._offer(self._note, lambda path: to.upload_file(state, "note.txt", path, overwrite=False))
+
+    def _offer(self, record: Any, log: Callable[[Any], None]) -> None:
+        if self.were_taken:
+            return
+        kind, uses = type(record), []
+
+        def noticing(name: str) -> Any:
+            def method(*arguments: Any, **options: Any) -> Any:
+                uses.append(name)
+                return getattr(kind, name)(*arguments, **options)
+
+            return method
+
+        watched = type(kind.__name__, (kind,), {name: noticing(name) for name in self._READS if hasattr(kind, name)})
+        offered = record.as_subclass(watched) if isinstance(record, torch.Tensor) else watched(record)
+        held = weakref.ref(offered)
+        uses.clear()
+        log(offered)
+        del offered
+        self.were_taken = bool(uses) or held() is not None
+
+
+def carries_on_after_a_resume(case: _LoggerCase, folder: Path) -> None:
+    logged, saving = _Losses(), {"run_name": "run", "save_folder": folder / "saved", "autoresume": True}
+    for duration in ("4ba", "2ep"):
+        destination = case.make(folder)
+        resumed = _TASK.fit(loggers=[destination, logged], max_duration=duration, **saving)
+        resumed.close()
+    assert_same_weights(resumed, _TASK.fit())
+    if case.read is not None:
+        logged.assert_stored(case.read(destination, folder, _LOSS))

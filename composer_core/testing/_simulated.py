@@ -1,0 +1,133 @@
+"""A second device for a machine that has only a CPU. Its tensors hold real values, and do not mix with the CPU's.
+
+It borrows torch's ``lazy`` device type, which needs no driver. It has no autocast and no generator of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from composer_core.basics.device import Device
+
+_PLACE, _HOST = torch.device("lazy", 0), torch.device("cpu")
+_aten = torch.ops.aten
+_COPIES = (_aten.copy_, _aten._to_copy)
+_TAKE_HOST_INDICES = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+
+
+class MixedDevicesError(RuntimeError):
+    """An operation that CUDA refuses, because some of its tensors are on the CPU."""
+
+
+class _Remote(Tensor):
+    """Says that it is on the device, and keeps its values in the CPU tensor ``host``."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    host: Tensor
+
+    def __new__(cls, host: Tensor) -> _Remote:
+        remote = Tensor._make_wrapper_subclass(
+            cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=_PLACE
+        )
+        remote.host = host
+        return remote
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _run(func, args, kwargs or {})
+
+    # With these two, Module.to keeps each parameter's identity, as it does for CUDA.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["host"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *unused: Any) -> _Remote:
+        return _Remote(inner["host"])
+
+    def tolist(self) -> Any:
+        return self.host.tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.host, spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{self.host!r} on {_PLACE}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.host.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on the CPU, and put its result where CUDA would."""
+    operator = func.overloadpacket
+    reads_remote = any(isinstance(one, _Remote) for one in tree_leaves((args, kwargs)))
+    target = args[0].device if operator is _aten.copy_ else kwargs.get("device")
+    writes_remote = reads_remote if target is None else target.type == _PLACE.type
+    if not (reads_remote or writes_remote):
+        return func(*args, **kwargs)
+    if reads_remote and operator not in _COPIES:
+        _refuse_host_operands(func, args, kwargs)
+    host_args, host_kwargs = tree_map_only(_Remote, lambda remote: remote.host, (args, kwargs))
+    result = func(*host_args, **({**host_kwargs, "device": _HOST} if "device" in kwargs else host_kwargs))
+    if not writes_remote:
+        return result
+    return return_and_correct_aliasing(func, args, kwargs, tree_map_only(Tensor, _Remote, result))
+
+
+def _refuse_host_operands(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Beside the device's tensors, one on the CPU may only be an index into them, or a scalar that is read."""
+    if func.overloadpacket in _TAKE_HOST_INDICES and isinstance(args[0], _Remote):
+        args = (args[0], *args[2:])
+    written = kwargs.get("out", args[0]) if func._schema.is_mutable else None
+    for one in tree_leaves((args, kwargs)):
+        if isinstance(one, Tensor) and one.is_cpu and (one.ndim or one is written):
+            raise MixedDevicesError(f"{func} was given a CPU tensor of shape {tuple(one.shape)} among the device's.")
+
+
+class _Operators(TorchDispatchMode):
+    """Also sees the operators that have no tensor of the device yet, such as ``zeros`` and ``to``."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(func, args, kwargs or {})
+
+
+class _Literals(TorchFunctionMode):
+    """Torch makes tensors of Python's numbers and lists out of the dispatcher's sight, so make those on the CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor):
+            place = kwargs.get("device") or (args[0].device if func is Tensor.new_tensor else _HOST)
+            if torch.device(place).type == _PLACE.type:
+                made = func(*args, **{**kwargs, "device": _HOST})
+                return _Remote(made.detach()).requires_grad_(made.requires_grad)
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[0], _Remote):
+            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+            index = tuple(torch.tensor(part) if isinstance(part, list) else part for part in parts)
+            values = [
+                torch.tensor(one, dtype=args[0].dtype) if type(one) in (bool, int, float) else one for one in args[2:]
+            ]
+            args = (args[0], index, *values)
+        return func(*args, **kwargs)
+
+
+class _SimulatedDevice(Device):
+    name, torch_device = "simulated", _PLACE
+
+    def precision_context(self, precision: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def simulated_device() -> Iterator[Device]:
+    """Give the device. Build and run the Trainer inside the block."""
+    with _Operators(), _Literals():  # type: ignore[no-untyped-call]
+        yield _SimulatedDevice()
