@@ -190,8 +190,11 @@ class ReadsTheNorm(Momentum):
 
 
 class StepsByRank(Momentum):
+    """Only in the last step: a failure inside the ranks would cost the next test a new pair of them."""
+
     def update(self, weight, rate):
-        super().update(weight, rate * (1 + dist.get_global_rank()))
+        steps = self.state[weight]["steps"] = self.state[weight].get("steps", 0) + 1
+        super().update(weight, rate * (1 + dist.get_global_rank() * (steps == 6)))
 
 
 def broken(suite, plugin, check, words, **options):

@@ -1,6 +1,7 @@
 """Each check of ``logger_suite`` fails a destination that is broken in that way."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -39,6 +40,11 @@ class OnlyCounts(Lines):
     def log_metrics(self, metrics, step=None):
         self.count += 1
         print("Logged step", step)
+
+
+class WritesOnlyItsHeader(Drops):
+    def fit_start(self, state, logger):
+        self.path.write_text("step,loss")
 
 
 class NeverFlushes(Lines):
@@ -95,6 +101,7 @@ def broken(make, check, words, **options):
 BROKEN = [
     broken(lambda folder: LoggerDestination(), "keeps_what_is_logged", "drops every record"),
     broken(Drops, "keeps_what_is_logged", "drops every record"),
+    broken(WritesOnlyItsHeader, "keeps_what_is_logged", "drops every record"),
     broken(OnlyCounts, "keeps_what_is_logged", "drops every record"),
     broken(Drops, "keeps_what_is_logged", r"stored are \[\]", read=read),
     broken(NeverFlushes, "keeps_what_is_logged", r"stored are \[\]", read=read),
@@ -130,6 +137,9 @@ ELSEWHERE = []
         ("log_metrics", lambda metrics, step: ELSEWHERE.append({**metrics})),
         ("log_metrics", lambda metrics, step: ELSEWHERE.append(json.dumps(metrics))),
         ("log_metrics", lambda metrics, step: ELSEWHERE.append(f"{metrics}")),
+        ("log_metrics", lambda metrics, step: ELSEWHERE.append(pickle.dumps(metrics))),
+        ("log_metrics", lambda metrics, step: "accuracy" in metrics and ELSEWHERE.append(metrics)),
+        ("log_metrics", lambda metrics, step: step % 50 == 49 and ELSEWHERE.append(metrics)),
         ("log_hyperparameters", lambda settings: ELSEWHERE.extend(settings)),
         ("log_traces", lambda traces: ELSEWHERE.extend(traces.values())),
         ("log_table", lambda columns, rows, *rest: ELSEWHERE.append([*rows])),

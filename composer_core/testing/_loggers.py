@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,6 +20,10 @@ from composer_core.testing._tasks import TASKS, as_test, assert_same_weights
 
 _TASK = TASKS["images"]
 _LOSS, _MARK = "loss/train/total", "conformance_mark"
+_READS = (
+    *("__getattribute__", "__getitem__", "__contains__", "__iter__"),
+    *("__repr__", "__str__", "__fspath__", "__array__"),
+)
 _Read = Callable[[Any, Path, str], Iterable[tuple[int, float]]]
 
 
@@ -93,57 +96,71 @@ def keeps_what_is_logged(case: _LoggerCase, folder: Path) -> None:
 
 def _look_for_records(case: _LoggerCase, folder: Path) -> None:
     """A record that was not looked at and is not held has been dropped. One that was looked at may be on a server."""
-    printed, own = io.StringIO(), folder / "logs"
-    own.mkdir()
-    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-        offers = _Offers(destination := case.make(own), folder / "note.txt")
-        _TASK.fit(loggers=[destination], callbacks=[offers]).close()
-    assert offers.were_taken, "It drops every record: no log_ method or upload_file looks at one or keeps it."
-    places = [printed.getvalue().encode(), repr(vars(destination)).encode()]
-    places += [bytes(path) + path.read_bytes() for path in own.rglob("*") if path.is_file()]
-    if not any(mark.encode() in place for mark in (_MARK, "loss") for place in places):
-        warn(f"logger_suite cannot see where {type(destination).__name__} keeps its records. Pass read= to check them.")
+    (logs := folder / "logs").mkdir()
+    destination = case.make(logs)
+    trainer = _TASK.fit(loggers=[destination])
+    trainer.logger.log_metrics({_MARK: 1.0})
+    trainer.close()
+    places = [bytes(path) + path.read_bytes() for path in logs.rglob("*") if path.is_file()]
+    if any(_MARK.encode() in place for place in [*places, repr(vars(destination)).encode()]):
+        return
+    (second := folder / "second").mkdir()
+    assert _takes_a_record(case.make(second), folder / "note.txt"), (
+        "It drops every record: no log_ method or upload_file looks at one or keeps it."
+    )
+    warn(f"logger_suite cannot see where {type(destination).__name__} keeps its records. Pass read= to check them.")
+
+
+def _takes_a_record(destination: LoggerDestination, note: Path) -> bool:
+    note.write_text(_MARK)
+    offers = _Offers(destination, note)
+    trainer = _TASK.trainer(loggers=[destination], callbacks=[offers])
+    try:
+        with contextlib.closing(trainer):
+            trainer.fit()
+    except Exception:  # a serializer may refuse the records' classes, which shows that they reached it
+        return True
+    return offers.were_taken
 
 
 class _Offers(Callback):
-    """Hands a destination one record of each kind, each of which notices being used."""
-
-    _READS = ("__getattribute__", "__getitem__", "__iter__", "__repr__", "__str__", "__fspath__", "__array__")
+    """Hands a destination records of each kind, until it takes one."""
 
     def __init__(self, destination: LoggerDestination, note: Path) -> None:
         self._destination, self._note, self.were_taken = destination, note, False
 
-    def batch_start(self, state: State, logger: Logger) -> None:
-        if state.timestamp.batch > 0:
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if state.timestamp.batch > 1:
             return
-        self._note.write_text(_MARK)
-        to = self._destination
-        self._offer({_LOSS: 1.0, _MARK: 1.0}, lambda metrics: to.log_metrics(metrics, 0))
-        self._offer({f"{_MARK}_setting": 1}, to.log_hyperparameters)
-        self._offer({f"algorithm_traces/{_MARK}/INIT": 1}, to.log_traces)
-        self._offer([[_MARK]], lambda rows: to.log_table(["text"], rows, "table", 0))
-        self._offer(torch.ones(2, 3, 8, 8), lambda images: to.log_images(images, _MARK, False, 0, None, None, True))
-        self._offer(self._note, lambda path: to.upload_file(state, "note.txt", path, overwrite=False))
+        to, steps = self._destination, range(101)  # it may keep only each n-th step
+        self.were_taken = (
+            any(_is_taken({_LOSS: 1.0, _MARK: 1.0}, to.log_metrics, step) for step in steps)
+            or _is_taken({_MARK: 1}, to.log_hyperparameters)
+            or _is_taken({f"algorithm_traces/{_MARK}/INIT": 1}, to.log_traces)
+            or _is_taken([[_MARK]], lambda rows: to.log_table(["text"], rows, "table", 0))
+            or _is_taken(torch.ones(2, 3, 8, 8), to.log_images, _MARK, False, 0, None, None, True)
+            or _is_taken(self._note, lambda path: to.upload_file(state, "note.txt", path, overwrite=False))
+        )
 
-    def _offer(self, record: Any, log: Callable[[Any], None]) -> None:
-        if self.were_taken:
-            return
-        kind, uses = type(record), []
 
-        def noticing(name: str) -> Any:
-            def method(*arguments: Any, **options: Any) -> Any:
-                uses.append(name)
-                return getattr(kind, name)(*arguments, **options)
+def _is_taken(record: Any, log: Callable[..., None], *rest: Any) -> bool:
+    """Whether ``log`` reads or holds a copy of the record that notices being used."""
+    kind, uses = type(record), []
 
-            return method
+    def noticing(name: str) -> Any:
+        def method(*arguments: Any, **options: Any) -> Any:
+            uses.append(name)
+            return getattr(kind, name)(*arguments, **options)
 
-        watched = type(kind.__name__, (kind,), {name: noticing(name) for name in self._READS if hasattr(kind, name)})
-        offered = record.as_subclass(watched) if isinstance(record, torch.Tensor) else watched(record)
-        held = weakref.ref(offered)
-        uses.clear()
-        log(offered)
-        del offered
-        self.were_taken = bool(uses) or held() is not None
+        return method
+
+    watched = type(kind.__name__, (kind,), {name: noticing(name) for name in _READS if hasattr(kind, name)})
+    offered = record.as_subclass(watched) if isinstance(record, torch.Tensor) else watched(record)
+    held = weakref.ref(offered)
+    uses.clear()
+    log(offered, *rest)
+    del offered
+    return bool(uses) or held() is not None
 
 
 def carries_on_after_a_resume(case: _LoggerCase, folder: Path) -> None:

@@ -20,6 +20,7 @@ from composer_core.basics.device import Device
 _PLACE, _HOST = torch.device("lazy", 0), torch.device("cpu")
 _aten = torch.ops.aten
 _COPIES = (_aten.copy_, _aten._to_copy)
+_TAKE_HOST_LENGTHS = (_aten._pack_padded_sequence, _aten._ctc_loss, _aten._ctc_loss_backward, _aten.tensor_split)
 _TAKE_HOST_INDICES = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 
 
@@ -73,7 +74,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     writes_remote = reads_remote if target is None else target.type == _PLACE.type
     if not (reads_remote or writes_remote):
         return func(*args, **kwargs)
-    if reads_remote and operator not in _COPIES:
+    if reads_remote and operator not in (*_COPIES, *_TAKE_HOST_LENGTHS):
         _refuse_host_operands(func, args, kwargs)
     host_args, host_kwargs = tree_map_only(_Remote, lambda remote: remote.host, (args, kwargs))
     result = func(*host_args, **({**host_kwargs, "device": _HOST} if "device" in kwargs else host_kwargs))

@@ -41,11 +41,13 @@ class Task:
         make_model: Returns a new ComposerModel.
         make_dataset: Returns about 24 samples, which go into batches of 8.
         collate_fn: Makes a batch of samples, if torch's default does not.
+        make_optimizers: Returns a model's optimizers, if one SGD for all its parameters will not do.
     """
 
     make_model: Callable[[], ComposerModel]
     make_dataset: Callable[[], Any]
     collate_fn: Callable[[list[Any]], Any] | None = None
+    make_optimizers: Callable[[ComposerModel], Any] | None = None
 
     def trainer(self, *, exact: bool = False, **arguments: Any) -> Trainer:
         """Return a Trainer for two epochs. With ``exact`` it is in float64, without dropout or batch statistics.
@@ -57,11 +59,10 @@ class Task:
         if exact:
             dataset = [map_tensors(_double, dataset[index]) for index in range(len(dataset))]
             make_exact(model)
-        if callable(arguments.get("optimizers")):
-            arguments["optimizers"] = arguments["optimizers"](model)
+        optimizers = arguments.pop("optimizers", self.make_optimizers or _sgd)
         defaults = {
             "train_dataloader": DataLoader(dataset, 8 // dist.get_world_size(), True, collate_fn=self.collate_fn),
-            "optimizers": torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
+            "optimizers": optimizers(model) if callable(optimizers) else optimizers,
             "max_duration": "2ep",
             "device": "cpu",
             "seed": 17,
@@ -74,6 +75,10 @@ class Task:
         trainer = self.trainer(**arguments)
         trainer.fit()
         return trainer
+
+
+def _sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
 
 
 def _double(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from composer import Algorithm, Callback, ComposerModel, Event, Trainer
 from composer.algorithms import AlternatingUpdates
-from composer.testing import assert_same_weights, on_ranks
+from composer.testing import Task, algorithm_suite, assert_same_weights, on_ranks
 from composer.utils import dist
 
 FIVE_TO_ONE = {"every": {"generator": 5}}
@@ -49,6 +49,17 @@ class GAN(Simple):
 
 def optimizers(gan):
     return {name: torch.optim.Adam(net.parameters(), 0.01, (0.5, 0.9)) for name, net in gan.named_children()}
+
+
+test_conformance = algorithm_suite(
+    AlternatingUpdates,
+    task=Task(
+        lambda: Simple(random=False).float(),
+        lambda: list(zip(*torch.randn(2, 24, 3), strict=True)),
+        make_optimizers=optimizers,
+    ),
+    invalid=[{"order": "generator"}, {"order": ["critic"]}, {"every": {"generator": 0}}],
+)
 
 
 def trainer(gan, settings, others=(), **arguments):

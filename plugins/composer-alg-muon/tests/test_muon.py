@@ -7,7 +7,9 @@ from torch.utils.data import DataLoader
 
 from composer import ComposerModel, Trainer
 from composer.optim import LinearWithWarmupScheduler, Muon
-from composer.testing import MetaDevice, assert_same_weights, on_ranks
+from composer.testing import MetaDevice, assert_same_weights, on_ranks, optimizer_suite
+
+test_conformance = optimizer_suite(Muon, invalid=[{"lr": -1}])
 
 
 def by_svd(matrix, steps):

@@ -7,7 +7,9 @@ from torch import nn
 
 from composer import Trainer
 from composer.optim import ScheduleFreeAdamW
-from composer.testing import assert_same_weights
+from composer.testing import assert_same_weights, optimizer_suite
+
+test_conformance = optimizer_suite(ScheduleFreeAdamW, invalid=[{"lr": -1}])
 
 
 @pytest.mark.parametrize("warmup_steps", [0, 3])

@@ -8,8 +8,11 @@ import torch
 
 from composer import Trainer
 from composer.models import ComposerClassifier
+from composer.testing import device_suite
 from composer_core.device import get_device
 from composer_device_cpu import DeviceCPU, _allocator
+
+test_conformance = device_suite(DeviceCPU)
 
 # Runs the module by path, to spare each process the import of torch.
 COUNT_FAULTS = """

@@ -1,3 +1,4 @@
+import collections
 import io
 import itertools
 import re
@@ -11,8 +12,19 @@ from composer.models import ComposerClassifier
 from composer.testing import Task, logger_suite
 from composer_logger_console import _displays, _progress
 
-test_progress_bar_conformance = logger_suite(lambda folder: ProgressBarLogger())
-test_console_conformance = logger_suite(lambda folder: ConsoleLogger())
+SCREENS = collections.defaultdict(io.StringIO)
+
+
+def series(destination, folder, name):
+    """A line counts batches from one, in epochs of three where the run is measured in epochs."""
+    found = re.findall(
+        r"\[(?:epoch (\d)/\d )?batch (\d)/\d\].*loss(?:/train/total=| )([\d.]+)", SCREENS[folder].getvalue()
+    )
+    return [(3 * (int(epoch or 1) - 1) + int(batch) - 1, float(loss)) for epoch, batch, loss in found]
+
+
+test_progress_bar_conformance = logger_suite(lambda folder: ProgressBarLogger(SCREENS[folder]), read=series)
+test_console_conformance = logger_suite(lambda folder: ConsoleLogger(stream=SCREENS[folder]), read=series)
 
 BATCH = (torch.eye(4), torch.tensor([0, 1, 2, 0]))
 TASK = Task(lambda: ComposerClassifier(torch.nn.Linear(4, 3), num_classes=3), lambda: list(zip(*BATCH, strict=True)))

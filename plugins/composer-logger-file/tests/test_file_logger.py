@@ -10,7 +10,13 @@ from composer.testing import logger_suite
 from composer_logger_support import Record, Run
 from composer_logger_support.testing import LOSS, SCORE, TASK, evaluate_checkpoints, fit_with_a_crash, log_every_kind
 
-test_conformance = logger_suite(lambda folder: FileLogger(folder / "log.txt"))
+
+def series(destination, folder, name):
+    found = re.findall(rf"\[batch=(\d+)\] metrics: .*{name}=(\S+)", (folder / "log.txt").read_text())
+    return [(int(step), float(value)) for step, value in found]
+
+
+test_conformance = logger_suite(lambda folder: FileLogger(folder / "log.txt"), read=series)
 
 
 def read(path):

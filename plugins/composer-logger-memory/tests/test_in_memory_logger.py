@@ -7,7 +7,12 @@ from composer.loggers import InMemoryLogger
 from composer.testing import logger_suite
 from composer_logger_support.testing import LOSS, SCORE, TASK, fit_with_a_crash, log_every_kind
 
-test_conformance = logger_suite(lambda folder: InMemoryLogger())
+
+def series(destination, folder, name):
+    return [(int(timestamp.batch), value) for timestamp, value in destination.data[name]]
+
+
+test_conformance = logger_suite(lambda folder: InMemoryLogger(), read=series)
 
 
 def test_a_series_holds_the_losses_with_their_clock():

@@ -25,7 +25,13 @@ def client(tmp_path_factory):
         yield MlflowClient()
 
 
-test_conformance = logger_suite(lambda folder: MLFlowLogger())
+def series(destination, folder, name):
+    client = MlflowClient()
+    history = client.get_metric_history(only_run(client, folder.name).info.run_id, name)
+    return [(metric.step, metric.value) for metric in history]
+
+
+test_conformance = logger_suite(lambda folder: MLFlowLogger(folder.name), read=series)
 
 
 def only_run(client, experiment):

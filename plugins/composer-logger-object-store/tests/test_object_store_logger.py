@@ -10,7 +10,13 @@ from composer.loggers import ObjectStoreLogger, RemoteUploaderDownloader
 from composer.testing import logger_suite
 from composer_logger_support.testing import LOSS, SCORE, TASK, evaluate_checkpoints, fit_with_a_crash, log_every_kind
 
-test_conformance = logger_suite(lambda folder: ObjectStoreLogger(f"file://{folder}/store"))
+
+def series(destination, folder, name):
+    records = [json.loads(line) for part in folder.glob("store/run/logs/*") for line in part.read_bytes().splitlines()]
+    return [(record["step"], record["data"][name]) for record in records if name in record["data"]]
+
+
+test_conformance = logger_suite(lambda folder: ObjectStoreLogger(f"file://{folder}/store"), read=series)
 
 
 def get(s3, key, bucket="logs"):

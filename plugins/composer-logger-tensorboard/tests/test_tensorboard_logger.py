@@ -10,7 +10,12 @@ from composer.loggers import TensorboardLogger
 from composer.testing import logger_suite
 from composer_logger_support.testing import LOSS, SCORE, TASK, evaluate_checkpoints, fit_with_a_crash, log_every_kind
 
-test_conformance = logger_suite(TensorboardLogger)
+
+def series(destination, folder, name):
+    return [(event.step, event.value) for event in read(folder).Scalars(name)]
+
+
+test_conformance = logger_suite(TensorboardLogger, read=series)
 
 
 def read(folder):

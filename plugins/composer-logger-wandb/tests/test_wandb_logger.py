@@ -15,7 +15,12 @@ def make(folder, **options):
     return WandBLogger(project="tests", init_kwargs={"dir": folder}, **options)
 
 
-test_conformance = logger_suite(make)
+def series(destination, folder, name):
+    rows = [values(history.item) for history in read(folder, "history")]
+    return [(row["trainer/step"], row[name]) for row in rows if name in row]
+
+
+test_conformance = logger_suite(make, read=series)
 
 
 def read(folder, kind):

@@ -1,11 +1,15 @@
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 
 from composer.optim import DecoupledAdamW, DecoupledSGDW
-from composer.testing import MetaDevice
+from composer.testing import MetaDevice, optimizer_suite
+
+test_sgdw_conformance = optimizer_suite(functools.partial(DecoupledSGDW, lr=0.05, momentum=0.9), invalid=[{"lr": -1}])
+test_adamw_conformance = optimizer_suite(DecoupledAdamW, invalid=[{"lr": -1}])
 
 
 def weights(dtype=torch.float64):
