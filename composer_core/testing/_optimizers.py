@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from composer_core.testing._tasks import TASKS, Task, as_test, assert_same
 from composer_core.trainer import Trainer
 
 
+@dataclass(frozen=True)
 class _OptimizerCase(Case):
+    exact: bool = False
+
     def build(self) -> Any:
         return self.trainer({}).state.optimizers[0]
 
     def trainer(self, settings: Mapping[str, Any], algorithms: Sequence[Any] = (), **arguments: Any) -> Trainer:
+        arguments.setdefault("exact", self.exact)
         return self.task.trainer(
             optimizers=lambda model: self.make(model.parameters(), **settings), algorithms=algorithms, **arguments
         )
@@ -42,7 +47,7 @@ def optimizer_suite(
         leaves_frozen_weights_alone,
         lent_weights_are_put_back,
         _algorithms.resumes_exactly,
-        _algorithms.resumes_on_another_device,
+        resumes_on_another_device,
         _algorithms.reads_nothing_from_the_device,
         _algorithms.refuses_bad_arguments,
         _algorithms.two_ranks_agree_and_resume_exactly,
@@ -73,3 +78,8 @@ def leaves_frozen_weights_alone(case: Case, folder: Path) -> None:
     before = frozen.clone()
     trainer.fit()
     assert_same(frozen, before, "A weight without a gradient was changed.")
+
+
+def resumes_on_another_device(case: _OptimizerCase, folder: Path) -> None:
+    """Each device may have a kernel of its own, and Adam magnifies their rounding where a gradient is all but zero."""
+    _algorithms.resumes_on_another_device(replace(case, exact=True), folder)
