@@ -110,6 +110,13 @@ class WritesIntoTheBatch(EditsInputs):
         return inputs.add_(1)
 
 
+class ScoresIgnoredLabels(Algorithm):
+    events = (Event.BEFORE_TRAIN_BATCH,)
+
+    def apply(self, event, state, logger):
+        state.batch_set_item(1, state.batch[1].clamp(min=0))
+
+
 class OverflowsInBf16(Algorithm):
     events = (Event.AFTER_FORWARD,)
 
@@ -163,6 +170,11 @@ class NoiseOfEachRank(Algorithm):
             state.model.layers[-1].bias.data += dist.get_global_rank()
 
 
+class ForgetsItsCountOnTwoRanks(ForgetsItsCount):
+    def edit(self, inputs, state):
+        return super().edit(inputs, state) if dist.get_world_size() > 1 else inputs
+
+
 class PlansWithTheGlobalGenerator(Algorithm):
     @hookimpl
     def plan_batches(self, plan):
@@ -186,6 +198,7 @@ BROKEN = [
     broken(SavesItsDevice, "resumes_on_another_device", "(?i)lazy"),
     broken(CentresEachMicrobatch, "microbatching_changes_nothing", DIFFERENT),
     broken(WritesIntoTheBatch, "leaves_the_data_alone", DIFFERENT),
+    broken(ScoresIgnoredLabels, "is_right_for_any_target_or_refuses", "-100 were scored"),
     broken(OverflowsInBf16, "runs_in_bf16", "not finite"),
     broken(SkipsWhenCompiled, "runs_compiled", DIFFERENT),
     broken(ReadsTheMaximum, "reads_nothing_from_the_device", "meta"),
@@ -195,6 +208,7 @@ BROKEN = [
     broken(RefusesLate, "refuses_bad_arguments", "DID NOT RAISE", invalid=[{"size": 0}]),
     broken(RefusesLate, "refuses_bad_arguments", "after the first step", invalid=[{"size": -1}]),
     broken(NoiseOfEachRank, "two_ranks_agree_and_resume_exactly", DIFFERENT),
+    broken(ForgetsItsCountOnTwoRanks, "two_ranks_agree_and_resume_exactly", f"(?s)Rank . failed.*{DIFFERENT}"),
 ]
 
 

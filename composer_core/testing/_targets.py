@@ -15,6 +15,7 @@ from torch.nn import functional
 from composer_core.basics.batches import get_field
 from composer_core.basics.reproducibility import seed_context
 from composer_core.engine.model import ComposerModel
+from composer_core.testing._case import Case
 from composer_core.testing._tasks import Task
 
 _SAMPLES, _LENGTH = 24, 16
@@ -117,7 +118,7 @@ _KINDS: dict[str, Callable[[bool], _Probe]] = {
 }
 
 
-def is_right_for_any_target_or_refuses(case: Any, folder: Path) -> None:
+def is_right_for_any_target_or_refuses(case: Case, folder: Path) -> None:
     takes_tokens = isinstance(case.task.make_dataset()[0], Mapping)
     faults = {kind: _fault(case.make, make_probe, takes_tokens) for kind, make_probe in _KINDS.items()}
     found = [f"With {kind}, {fault}." for kind, fault in faults.items() if fault]
