@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -10,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from composer_core.basics.time import Timestamp
+
+_LONGEST_NAME = 255  # bytes, on the common file systems
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
@@ -36,12 +41,33 @@ def format_name(template: str | os.PathLike[str], run_name: str, timestamp: Time
     """Fill in a template with :func:`template_fields`."""
     fields = template_fields(run_name, timestamp)
     try:
-        return str(template).format(**fields)
+        name = str(template).format(**fields)
     except (KeyError, IndexError, ValueError) as error:
         raise ValueError(
             f"Cannot fill in {str(template)!r} ({error}). It may use {', '.join(f'{{{name}}}' for name in fields)}; "
             "write a literal brace twice."
         ) from None
+    if "{run_name" in str(template):
+        _check_run_name(str(template), name, fields["run_name"])
+    return name
+
+
+def _check_run_name(template: str, path: str, run_name: str) -> None:
+    """Refuse a name that the system would read as more than a name, or could not store."""
+    shown = repr(run_name if len(run_name) <= 40 else f"{run_name[:37]}...")
+    is_home = os.path.normpath(path).startswith("~") and not os.path.normpath(template).startswith("~")
+    is_drive = os.path.splitdrive(path)[0] and not os.path.splitdrive(template)[0]
+    if is_home or is_drive or (is_url(template) and "::" in run_name):  # fsspec chains file systems with ::
+        raise ValueError(
+            f"With run_name={shown}, {template!r} would name another place, such as a home folder. Choose a name "
+            "that does not start with '~' and has no ':'."
+        )
+    size = max(len(part.encode(errors="replace")) for part in re.split(r"[/\\]", path))
+    if size > _LONGEST_NAME:
+        raise ValueError(
+            f"With run_name={shown}, {template!r} has a name of {size} bytes, and the limit is {_LONGEST_NAME}. "
+            "Choose a shorter run_name."
+        )
 
 
 @contextlib.contextmanager
@@ -53,11 +79,17 @@ def written_whole(path: str | os.PathLike[str], *, shared: bool = False) -> Iter
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}{f'.{os.getpid()}' if shared else ''}.partial")
+    suffix, name = f"{f'.{os.getpid()}' if shared else ''}.partial", os.fsencode(path.name)
+    fits = len(name) + len(suffix) < _LONGEST_NAME
+    partial = path.with_name(f".{path.name if fits else hashlib.sha256(name).hexdigest()}{suffix}")
     try:
         partial.unlink(missing_ok=True)
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno in _NO_ROOM and error.filename is None:  # a failed write does not say which disk is full
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
     _flush_entries(path.parent)

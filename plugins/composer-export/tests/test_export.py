@@ -73,6 +73,22 @@ def test_a_file_whose_outputs_differ_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("save_format", RUNNERS)
+def test_a_full_disk_is_an_error_that_names_the_file_and_keeps_the_earlier_one(tmp_path, save_format):
+    resource = pytest.importorskip("resource")
+    trainer = Trainer(model=ComposerClassifier(nn.Linear(4, 2**20), 2**20, []))
+    (path := tmp_path / "model").write_text("earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))  # enough for pytest's own files
+    try:
+        with pytest.raises(OSError, match="File too large") as refusal:
+            trainer.export_for_inference(save_format, path, (INPUTS[:2], {}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(path) in str(refusal.value)
+    assert [one.read_text() for one in tmp_path.iterdir()] == ["earlier"]
+
+
 def test_bad_requests_name_their_cure(trainer, tmp_path):
     with pytest.raises(ValueError, match="'torch_export' and 'onnx'"):
         trainer.export_for_inference("pickle", tmp_path / "m")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,10 +22,19 @@ def _program(module: nn.Module, inputs: tuple[Any, ...], dynamic_dims: Sequence[
     return torch.export.export(module.eval(), inputs, dynamic_shapes=shapes)
 
 
+def _write(path: Path, contents: io.BytesIO) -> None:
+    """Python writes the file, because torch's own writer aborts the process when the disk is full."""
+    with contents, contents.getbuffer() as view, path.open("wb") as file:
+        file.write(view)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _torch_export(model: nn.Module, batch: Any, path: Path, dynamic_dims: Sequence[int] = (0,)) -> tuple[Any, Any]:
-    with path.open("w+b") as file:
-        torch.export.save(_program(WholeBatch(model), (batch,), dynamic_dims), file)
-        file.seek(0)
+    archive = io.BytesIO()
+    torch.export.save(_program(WholeBatch(model), (batch,), dynamic_dims), archive)
+    _write(path, archive)
+    with path.open("rb") as file:
         return torch.export.load(file).module()(batch), WholeBatch(model)(batch)
 
 
@@ -52,7 +63,7 @@ def _onnx(
         opset_version=onnx_opset_version,
         verbose=False,
     )
-    path.write_bytes(program.model_proto.SerializeToString())
+    _write(path, io.BytesIO(program.model_proto.SerializeToString()))
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     feed = {wanted.name: inputs[names.index(wanted.name)].numpy() for wanted in session.get_inputs()}
     return [torch.from_numpy(array) for array in session.run(None, feed)], expected
@@ -60,7 +71,9 @@ def _onnx(
 
 def _torchscript(model: nn.Module, batch: Any, path: Path) -> tuple[Any, Any]:
     batch = tuple(batch) if isinstance(batch, list) else batch
-    torch.jit.trace(WholeBatch(model).eval(), (batch,), strict=False, check_trace=False).save(str(path))
+    archive = io.BytesIO()
+    torch.jit.save(torch.jit.trace(WholeBatch(model).eval(), (batch,), strict=False, check_trace=False), archive)
+    _write(path, archive)
     return torch.jit.load(str(path))(batch), WholeBatch(model)(batch)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from composer_core.callback import Callback
+from composer_core.file_helpers import written_whole
 from composer_core.logger import Logger
 from composer_core.state import State
 from composer_profiler._files import TraceFiles
@@ -81,7 +82,8 @@ class TorchProfiler(Callback):
             profile.export_chrome_trace(str(Path(folder, "trace.json")))
             data = Path(folder, "trace.json").read_bytes()
         path = self._files.next_path(state)
-        path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+        with written_whole(path) as partial:
+            partial.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
         for handler in state.profiler.trace_handlers:
             handler.process_chrome_json_trace_file(path)
         if self._remote_name:
