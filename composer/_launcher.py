@@ -17,11 +17,18 @@ from composer import _rank
 
 _SECONDS_TO_SAVE = 600
 _SECONDS_TO_LEAVE = 2
+_SIGKILL = 9  # Windows has no such name, and imports this module too
+_NO_FAULT_OF_ITS_OWN = {_rank.TIMED_OUT, _rank.LOST_CONTACT, -signal.SIGTERM, 128 + signal.SIGTERM, -_SIGKILL}
 
 
 def main(argv: list[str], commands: Collection[str]) -> int:
     """Run a script, a module, a program or one of ``commands`` on this machine's ranks, and return the exit status."""
     job = _parser().parse_args(argv)
+    if sys.platform == "win32":  # torchrun's agent opens its store with libuv, and takes no argument against that
+        raise OSError(
+            "The launcher does not run on Windows, where torch is built without libuv. Use WSL, or run `python "
+            "script.py`: for several processes, once for each, with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set."
+        )
     job.kind = _kind_of_target(job, commands)
     _settle_layout(job)
     _prepare_environment(job)
@@ -114,9 +121,9 @@ def _prepare_environment(job: argparse.Namespace) -> None:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     os.environ["NODE_RANK"] = str(job.node_rank)
     if _is_loopback(job.master_addr):
-        from composer_core.basics import dist
+        from composer_core.basics._interfaces import use_loopback
 
-        dist._use_loopback()
+        use_loopback()
 
 
 @contextlib.contextmanager
@@ -177,15 +184,23 @@ def _run(job: argparse.Namespace, port: int, scratch: str) -> int:
         print(f"composer: stopped by {stop.sigval.name}", file=sys.stderr)
         return 128 + int(stop.sigval)
     except ChildFailedError as error:
-        return _report(error.failures)
+        for failure in error.failures.values():  # torchrun signals only the groups of ranks that are still alive
+            with contextlib.suppress(OSError):
+                os.killpg(failure.pid, signal.SIGTERM)
+        first = job.node_rank * job.nproc
+        return _report(error.failures, range(first, first + job.nproc))
     return 0
 
 
-def _report(failures: Mapping[int, Any]) -> int:
+def _report(failures: Mapping[int, Any], local_ranks: Collection[int]) -> int:
     """Name the rank that failed by itself, rather than those that were stopped or lost it, and return its status."""
-    later = {-signal.SIGTERM: 1, _rank.LOST_CONTACT: 2}
+    statuses = {rank: int(failure.exitcode) for rank, failure in failures.items()}
+    if _rank.TIMED_OUT in statuses.values() and set(statuses.values()) <= _NO_FAULT_OF_ITS_OWN:
+        print(f"composer: error: {_describe_timeout(statuses, local_ranks)}", file=sys.stderr)
+        return 1
+    later = {-signal.SIGTERM: 1, _rank.LOST_CONTACT: 2, _rank.TIMED_OUT: 2}
     rank = min(failures, key=lambda rank: (later.get(failures[rank].exitcode, 0), failures[rank].timestamp))
-    status = int(failures[rank].exitcode)
+    status = statuses[rank]
     if status == _rank.LOST_CONTACT:
         fate = "lost contact with a rank that ended early or runs on another machine; see that one's output"
     elif status == 128 + signal.SIGTERM:
@@ -194,3 +209,19 @@ def _report(failures: Mapping[int, Any]) -> int:
         fate = f"was killed by {failures[rank].signal_name()}" if status < 0 else f"failed with exit status {status}"
     print(f"composer: error: rank {rank} {fate}.", file=sys.stderr)
     return 128 - status if status < 0 else status
+
+
+def _describe_timeout(statuses: Mapping[int, int], local_ranks: Collection[int]) -> str:
+    """A rank that was in the exchange leaves by itself when it is given up. One that had to be stopped never came."""
+    waited = sorted(rank for rank, status in statuses.items() if status in (_rank.TIMED_OUT, _rank.LOST_CONTACT))
+    cure = "If it only needs longer, raise the Trainer's dist_timeout."
+    if hung := [rank for rank in local_ranks if rank not in waited]:
+        return f"{_ranks(hung)} hung, and {_ranks(waited)} timed out waiting. {cure}"
+    return (
+        f"{_ranks(waited)} timed out waiting for a rank that is slow, is on another machine, or is in another exchange "
+        f"because the ranks took different paths through the script. {cure}"
+    )
+
+
+def _ranks(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,6 +1,5 @@
 """What the launcher runs as each rank: the script, tied to the launcher's life, with errors in a useful order."""
 
-import ctypes
 import os
 import re
 import runpy
@@ -10,10 +9,13 @@ import time
 from collections.abc import Mapping
 from typing import NoReturn
 
+from composer_core.basics._processes import die_with_parent
+
 FIELDS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK")
 LOST_CONTACT = 75  # EX_TEMPFAIL
+TIMED_OUT = 76  # EX_PROTOCOL
 _PEER_IS_GONE = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe)", re.DOTALL)
-_PR_SET_PDEATHSIG = 1
+_PEER_IS_LATE = re.compile(r"gloo.*(Timed out waiting|(Read|Write|Application) timeout)", re.DOTALL)
 
 
 def main(launcher: str, stdout: str, stderr: str, kind: str, target: str, *arguments: str) -> None:
@@ -29,8 +31,11 @@ def main(launcher: str, stdout: str, stderr: str, kind: str, target: str, *argum
         _run(kind, target)
     except Exception as error:
         if isinstance(error, RuntimeError) and _PEER_IS_GONE.search(str(error)):
-            _give_way()
-        _leave_with(error)
+            _give_way(LOST_CONTACT)
+        _show(error)
+        if isinstance(error, RuntimeError) and _PEER_IS_LATE.search(str(error)):
+            _give_way(TIMED_OUT)
+        sys.exit(1)
 
 
 def _run(kind: str, target: str) -> None:
@@ -48,10 +53,9 @@ def _run(kind: str, target: str) -> None:
 
 def _die_with(launcher: int) -> None:
     """Each rank has a session of its own, so it would train on if the launcher were killed outright."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != launcher:
-            sys.exit("composer: the launcher is gone")
+    die_with_parent()
+    if os.getppid() != launcher:
+        sys.exit("composer: the launcher is gone")
 
 
 def output_path(template: str, environment: Mapping[str, str]) -> str:
@@ -69,24 +73,23 @@ def _redirect(descriptor: int, path: str) -> None:
         os.dup2(file.fileno(), descriptor)
 
 
-def _give_way() -> NoReturn:
+def _give_way(status: int) -> NoReturn:
     """Leave quietly, and late enough for the rank that is the cause to show its error before the job is stopped."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(LOST_CONTACT))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
     try:
         time.sleep(2)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.exit(LOST_CONTACT)
+    sys.exit(status)
 
 
-def _leave_with(error: Exception) -> NoReturn:
+def _show(error: Exception) -> None:
     """Show the traceback from the user's first frame on."""
     trace = error.__traceback__
     while trace is not None and (trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)):
         trace = trace.tb_next
     sys.last_value = error.with_traceback(trace)
     sys.excepthook(type(error), error, trace)
-    sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from composer import _cli
+from composer import _cli, _launcher
 
 SCRIPT = """
 import os, sys, time
@@ -126,6 +127,20 @@ for go, process in lives:
     assert process.exitcode == 0
 """
 
+HUNG_RANK = """
+import datetime, subprocess, time
+
+import torch
+from composer.utils import dist
+
+dist.initialize_dist("cpu")
+if dist.get_global_rank() == 0:
+    time.sleep(600)
+program = subprocess.Popen(["sleep", "600"])  # it keeps the test's pipe open for as long as it lives
+torch.distributed.group.WORLD.set_timeout(datetime.timedelta(seconds=0.5))
+dist.vote([1])
+"""
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at the processes through /proc")
 
 
@@ -188,6 +203,32 @@ def test_a_rank_that_raises_ends_the_job_with_its_own_error_alone(launch):
 def test_a_rank_that_is_killed_ends_the_job_and_is_named(launch):
     launcher = launch("-n", 2, "-c", "sh", "-c", '[ "$RANK" = 1 ] && kill -9 $$; sleep 600')
     assert finish(launcher) == (137, "composer: error: rank 1 was killed by SIGKILL.\n")
+
+
+def test_a_timeout_names_the_rank_that_hung_and_leaves_no_program_behind(launch):
+    Path("hang.py").write_text(HUNG_RANK)
+    status, output = finish(launch("-n", 2, "hang.py"))
+    assert status == 1 and "rank 0 hung, and rank 1 timed out" in output.splitlines()[-1], output
+
+
+@pytest.mark.parametrize(
+    ("statuses", "cause"),
+    [
+        ([76, 143, 75, -9], "ranks 5, 7 hung, and ranks 4, 6 timed out"),
+        ([76, 75], "slow, is on another machine"),
+        ([76, 1], "rank 5 failed with exit status 1"),
+    ],
+)
+def test_ranks_that_only_waited_are_never_blamed(capsys, statuses, cause):
+    failures = {rank: SimpleNamespace(exitcode=status, timestamp=rank) for rank, status in enumerate(statuses, 4)}
+    assert _launcher._report(failures, list(failures)) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_on_windows_the_launcher_says_how_to_do_without_it(launch, monkeypatch, capsys):
+    monkeypatch.setattr(_launcher, "sys", SimpleNamespace(platform="win32"))
+    assert _cli.main(["-n", "2", "train.py"]) == 1
+    assert "does not run on Windows" in capsys.readouterr().err
 
 
 def test_two_nodes_resume_exactly_after_one_is_killed(launch):

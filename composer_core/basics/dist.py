@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ import torch.distributed as torch_dist
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
+from composer_core.basics._interfaces import use_loopback, use_route_to_master
 from composer_core.basics._rendezvous import fresh_store
 from composer_core.basics.device import Device, get_device
 
@@ -70,21 +70,15 @@ def initialize_dist(device: Device | str | None = None, timeout: float = 300.0) 
                 "torchrun, or unset WORLD_SIZE to train in one process."
             )
         if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-            _use_loopback()
+            use_loopback()
         backend, rank, world_size = get_device(device).dist_backend, get_global_rank(), get_world_size()
         store = fresh_store(rank, world_size, timeout)
+        use_route_to_master(store, rank, world_size)
         torch_dist.init_process_group(
             backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
         )
         atexit.register(_part, os.getpid())
     _host_group(timeout)
-
-
-def _use_loopback() -> None:
-    """Keep the sockets of a job on one machine off the network, unless the user chose an interface."""
-    interface = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ():
-        os.environ.setdefault(variable, str(interface))
 
 
 def _part(owner: int) -> None:
@@ -106,6 +100,7 @@ def _host_group(timeout: float = 300.0) -> Any:
     if torch_dist.get_backend() == "gloo":
         return world
     if world not in _host_groups:
+        use_route_to_master(None, get_global_rank(), get_world_size())  # the user may have started the group
         _host_groups[world] = torch_dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
     return _host_groups[world]
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
-import signal
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from composer_core.data._worker_process import WorkerContext, sit_out_signals
 
 _OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers")
 
@@ -18,6 +17,8 @@ _OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "
 def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
     """Return the arguments that give another DataLoader the same workers as ``loader``, delivering in order."""
     options = {name: getattr(loader, name) for name in _OPTIONS}
+    if loader.num_workers:
+        options["multiprocessing_context"] = WorkerContext(loader.multiprocessing_context)
     return {**options, "worker_init_fn": functools.partial(_start_worker, loader.worker_init_fn)}
 
 
@@ -40,17 +41,6 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def _start_worker(users_init: Callable[[int], None] | None, worker_id: int) -> None:
-    # Ctrl-C and a scheduler's SIGTERM reach the whole job. A worker that died of them would make torch raise in the
-    # trainer before it had saved, so workers leave when their parent tells them to.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_obey_only_parent, args=(os.getppid(),), daemon=True).start()
+    sit_out_signals()
     if users_init is not None:
         users_init(worker_id)
-
-
-def _obey_only_parent(parent: int) -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-        pass
-    os._exit(0)

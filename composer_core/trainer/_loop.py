@@ -44,7 +44,7 @@ class Loop:
         self._schedules, self._evaluations, self._fits, self._fixed = schedules, evaluations, fits, fixed
         self._next = engine.timed(f"dataloader/{engine.state.dataloader_label}", "dataloader", next)
         self._savers = [callback for callback in engine.state.callbacks if isinstance(callback, CheckpointSaver)]
-        self._interruption = Interruption()
+        self._interruption = Interruption(engine.state)
         self._ranks, self._length = dist.get_world_size(), data.feed.length
         self._copies = self._ranks // engine.state.parallelism.data_world_size  # the ranks that get each batch
         self._batch_in_epoch = int(engine.state.timestamp.batch_in_epoch)

@@ -54,6 +54,12 @@ def test_each_local_rank_gets_its_own_gpu_by_default(two_pretend_gpus, monkeypat
     assert two_pretend_gpus == [torch.device("cuda:1"), torch.device("cuda:0")]
 
 
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_ranks_talk_over_gloo_where_torch_has_no_nccl(two_pretend_gpus, monkeypatch, has_nccl, backend):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    assert DeviceGPU().dist_backend == backend
+
+
 def test_a_gpu_that_is_not_there_is_refused(two_pretend_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(ValueError, match="composer -n 2"):

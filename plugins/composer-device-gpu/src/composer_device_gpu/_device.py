@@ -27,6 +27,8 @@ class DeviceGPU(Device):
         super().__init__()
         self.torch_device = torch.device("cuda", _checked_index(device_id))
         torch.cuda.set_device(self.torch_device)  # NCCL and the random generators go by the current device
+        if self.dist_backend == "nccl" and not (dist.is_available() and torch.distributed.is_nccl_available()):
+            self.dist_backend = "gloo"  # as on Windows
         self._copies = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
         if not allow_tf32 or os.environ.get("COMPOSER_TUNE_GPU") != "0":
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allow_tf32

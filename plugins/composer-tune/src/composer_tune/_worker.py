@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -47,7 +48,7 @@ class Worker:
     def close(self) -> None:
         if (process := self._process) is not None:
             self._process = None
-            process.kill()
+            _kill_with_its_children(process.pid)
             process.wait()
             with contextlib.suppress(OSError):
                 process.stdin.close()  # type: ignore[union-attr]
@@ -89,11 +90,21 @@ def serve() -> None:
 
     def listen() -> None:
         _forward(incoming, requests)
+        _kill_with_its_children(os.getpid())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
         print(_answer(requests.get()), file=outgoing, flush=True)
+
+
+def _kill_with_its_children(worker: int) -> None:
+    """The worker leads a process group, which no signal to the job reaches. A data set may have started programs."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(worker, signal.SIGTERM)
+        else:
+            os.killpg(worker, signal.SIGKILL)
 
 
 def _forward(stream: Any, lines: "queue.Queue[str]") -> None:
