@@ -131,6 +131,7 @@ class State:
         self.updates_per_batch = 1
         self.update_in_batch = 0
         self.update_skipped = False
+        self._bad_losses_in_a_row = 0  # counted only where each update is checked anyway
         self.recompute_gradients: Callable[[], None] = _outside_an_update
 
         self.weight_sets: dict[str, dict[str, Tensor]] = {}

@@ -176,6 +176,7 @@ class Updater:
             torch._foreach_mul_(gradients, 1 / scale)
         bad_loss, bad_gradient = dist.vote([not bool(loss.isfinite()), not _all_finite(gradients)])
         self._overflowed |= bool(bad_gradient)
+        state._bad_losses_in_a_row = state._bad_losses_in_a_row + 1 if bad_loss else 0
         # Under loss scaling a gradient that overflows is routine, and no matter for the policy.
         is_fault = self._policy is not None and bool(bad_loss or (bad_gradient and self._scaler is None))
         state.update_skipped = is_fault or bool(bad_gradient)

@@ -24,6 +24,7 @@ from composer_core.step._passes import Passes
 from composer_core.step._scaler import LossScaler
 from composer_core.step._step import Step
 from composer_core.step._updater import NONFINITE_POLICIES, Updater
+from composer_core.trainer._divergence import DivergenceWarner
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, show_loader
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
@@ -80,7 +81,7 @@ class Fitter:
         self._first_duration = state.max_duration  # unstretched, until the first call
         self._first_ratio = state.scale_schedule_ratio
         self._defaults = {name: options.defaults_beside(name) for name in _DEFAULTS_BESIDE}
-        self.fixed = Fixed(state)
+        self.fixed, self._divergence = Fixed(state), DivergenceWarner(state)
         self.fixed.hold("model")
         self._feed: Feed | None = None
         self._restoration: Restoration | None = None
@@ -204,7 +205,7 @@ class Fitter:
         updater = Updater(engine, passes, self._microbatching, self._scaler, options.nonfinite_policy)
         state.train_metrics, state.recompute_gradients = passes.metrics.metrics, updater.recompute_gradients
         data, step = TrainingData(engine, self._spec, feed), Step(engine, updater, passes.metrics)
-        return Loop(engine, data, step, self._schedules, self.evaluations, self._fits, self.fixed)
+        return Loop(engine, data, step, self._schedules, self.evaluations, self._fits, self.fixed, self._divergence)
 
     def _check_length(self, feed: Feed) -> None:
         state, target = self._state, self._state.max_duration

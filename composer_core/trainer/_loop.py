@@ -17,6 +17,7 @@ from composer_core.engine._engine import Engine
 from composer_core.engine.event import Event
 from composer_core.engine.stages import Microbatch
 from composer_core.step._step import Step
+from composer_core.trainer._divergence import DivergenceWarner
 from composer_core.trainer._evaluation import Evaluations
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
@@ -38,9 +39,10 @@ class Loop:
         evaluations: Evaluations,
         fits: Fits,
         fixed: Fixed,
+        divergence: DivergenceWarner,
     ) -> None:
         self._state, self._on, self._logger = engine.state, engine.on, engine.logger
-        self._data, self._step = data, step
+        self._data, self._step, self._divergence = data, step, divergence
         self._schedules, self._evaluations, self._fits, self._fixed = schedules, evaluations, fits, fixed
         self._next = engine.timed(f"dataloader/{engine.state.dataloader_label}", "dataloader", next)
         self._savers = [callback for callback in engine.state.callbacks if isinstance(callback, CheckpointSaver)]
@@ -66,10 +68,12 @@ class Loop:
                 self._schedules.after_epoch()
                 self._evaluations.run_due(_EPOCH_END)
                 self._on.epoch_checkpoint()
+                self._divergence.after_epoch()
                 self._leave_if_interrupted()
             self._fixed.parameters.check()
             self._evaluations.run_final()
             self._on.fit_end()
+            self._divergence.look()
             self._leave_if_interrupted()
 
     def _train_epoch(self) -> bool:

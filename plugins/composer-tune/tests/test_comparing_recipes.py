@@ -1,4 +1,6 @@
 import json
+import os
+import select
 import subprocess
 import sys
 import time
@@ -42,6 +44,13 @@ def test_an_ablation_tells_the_method_that_pays_from_the_one_that_does_not(recip
     verdicts = {effect.method: effect.verdict for effect in result.effects}
     assert verdicts == {"Idle": "no clear difference", "Shortcut": "4.00x faster"}
     assert "4.00x slower" in str(result)
+
+
+@pytest.mark.filterwarnings("ignore:The run has diverged")
+def test_a_run_that_diverges_fails_although_its_accuracy_is_a_number(recipe):
+    compare({"sound": recipe, "wild": recipe.override({"optimizer.lr": 1e30, "optimizer.weight_decay": 1.0})}, **HERE)
+    outcomes = {(one.name, one.status, one.reason) for one in _runs()}
+    assert outcomes == {("sound", "done", ""), ("wild", "failed", "diverged")}
 
 
 def test_measured_runs_write_no_checkpoints(recipe):
@@ -123,6 +132,17 @@ def test_the_command_continues_after_a_kill_and_survives_a_crash(recipe):
 def test_a_job_that_outlasts_its_time_is_ended(tmp_path):
     with pytest.raises(OutOfTime):
         Worker(tmp_path / "log.txt", isolate=True).call("train", seconds=0)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no process groups")
+def test_a_program_that_a_job_started_is_ended_with_it(tmp_path, monkeypatch):
+    start = "import subprocess; subprocess.Popen(['sleep', '600']); print('{\"result\": 1}', flush=True); input()"
+    monkeypatch.setattr("composer_tune._worker._START", f"{start}; input()")
+    worker = Worker(tmp_path / "log.txt", isolate=True)
+    assert worker.call("train", seconds=60) == 1
+    with open(os.dup(worker._process.stdout.fileno())) as output:  # the program holds its other end too
+        worker.close()
+        assert select.select([output], [], [], 60)[0] and not output.read()
 
 
 def test_version_1_of_the_study_format_is_read_and_a_later_one_refused(tmp_path):

@@ -11,6 +11,7 @@ from composer_core.callback import Callback
 from composer_core.event import Event
 from composer_core.logger import Logger
 from composer_core.state import State
+from composer_core.trainer import divergence
 from composer_recipes import scores_of
 
 _SHARE_BEFORE_PROJECTING = 0.2
@@ -89,6 +90,8 @@ class Observer(Callback):
         self._marks = [mark for mark in self._marks if mark > share]
         if self._metric is None:
             return
+        if divergence(state):  # its accuracy would still be a number
+            raise Stop("failed", "diverged")
         score = scores_of(state)[self._metric]
         if not math.isfinite(score):
             raise Stop("failed", f"{self._metric} became {score}")
