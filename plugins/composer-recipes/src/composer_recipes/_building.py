@@ -9,6 +9,7 @@ from composer_core.callback import Callback
 from composer_core.trainer import Trainer
 from composer_recipes._components import Component, find_component
 from composer_recipes._factories import OwnModules
+from composer_recipes._limits import LONGEST_NAME
 from composer_recipes._names import is_factory, match
 from composer_recipes._recipe import Recipe
 from composer_recipes._tables import KINDS
@@ -31,6 +32,8 @@ def resolve(recipe: Recipe) -> Recipe:
     """Check every name and key, building nothing. Return the recipe in their exact spelling, with a seed."""
     trainer = Component(recipe, "trainer", "", Trainer).arguments(recipe.tables["trainer"], _FROM_OTHER_TABLES)
     trainer.setdefault("seed", _DEFAULT_SEED)
+    if (size := len((trainer.get("run_name") or "").encode(errors="replace"))) > LONGEST_NAME:
+        raise recipe.error(f"[trainer] has a run_name of {size} bytes, and the limit is {LONGEST_NAME}. Shorten it.")
     tables = {"trainer": trainer}
     for section in KINDS:
         tables[section] = {component.name: _checked(component, table) for component, table in _each(recipe, section)}

@@ -16,18 +16,21 @@ def main(argv: list[str]) -> None:
     # Only now, so that --help and a mistake in the file do not wait for torch.
     from composer_core import dist
     from composer_recipes._building import resolve
+    from composer_recipes._health import Health
     from composer_recipes._output import default_output
     from composer_recipes._profiling import default_profiler
     from composer_recipes._running import run
 
+    health = Health()
     if args.print:
         result = resolve(recipe).to_toml().rstrip()
     else:
         with contextlib.nullcontext(args.output) if args.output else default_output(recipe) as output:
             profiling = {"profiler": default_profiler(output)} if args.profile else {}
-            result = str(run(recipe, output, **profiling))
+            result = str(run(recipe, output, callbacks=[health], **profiling))
     if dist.get_global_rank() == 0:
-        print(result)
+        print(result, flush=True)
+        health.check()  # on this rank alone, or the launcher could stop it before it has written the results
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,8 +1,9 @@
 """Turn one table of a recipe into a checked call: find what its name stands for, and match its keys to arguments."""
 
 import inspect
+import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from composer_recipes._tables import KINDS, _Tables
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _PLAIN_TYPES = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text in quotes"}
+_MAY_BE_INFINITE = ("threshold", "norm_type")  # where it means no limit, or the maximum norm
 _FROM_TORCH = {
     "optimizer": (torch.optim, torch.optim.Optimizer),
     "scheduler": (torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler),
@@ -56,6 +58,7 @@ class Component:
                 raise self.error(f"has no key {key!r}. {advice(key, [n for n in named if n not in supplied])}")
             if (name or key) in arguments:
                 raise self.error(f"sets {name!r} twice.")
+            self._refuse_nonfinite(name or key, value, parameters[name].default if name else None)
             arguments[name or key] = self._typed(parameters[name], value) if name else value
         return arguments
 
@@ -73,6 +76,14 @@ class Component:
 
     def error(self, message: str) -> Exception:
         return self.recipe.error(f"{self.heading} {message}")
+
+    def _refuse_nonfinite(self, key: str, value: Any, default: Any) -> None:
+        """TOML has ``nan`` and ``inf``, and a check such as torch's ``lr < 0`` lets both through."""
+        is_infinite_by_default = any(map(math.isinf, _floats(default)))
+        takes_infinity = is_infinite_by_default or is_factory(self.name) or key.endswith(_MAY_BE_INFINITE)
+        for number in _floats(value):
+            if math.isnan(number) or (math.isinf(number) and not takes_infinity):
+                raise self.error(f"needs a finite number for {key!r}, and got {number}.")
 
     def _typed(self, parameter: inspect.Parameter, value: Any) -> Any:
         """Refuse a plain value of the wrong type: the text "false" would be true, and "0.1" would fail much later."""
@@ -118,6 +129,14 @@ def _torch_classes(section: str) -> dict[str, type]:
     module, base = _FROM_TORCH[section]
     classes = inspect.getmembers(module, lambda member: isinstance(member, type) and base in member.__mro__[1:])
     return dict(classes)
+
+
+def _floats(value: Any) -> Iterator[float]:
+    if isinstance(value, float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _floats(inner)
 
 
 def _plain_types(parameter: inspect.Parameter) -> set[str]:

@@ -3,17 +3,25 @@
 import contextlib
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 import tomli
 
+from composer_recipes._limits import MOST_BYTES, TOO_DEEP, TOO_LARGE, excess, has_too_deep_a_key
 from composer_recipes._names import match, nearest
 from composer_recipes._recipe import FORMAT_VERSION, Recipe
 from composer_recipes._tables import RecipeError
 
 _BUNDLE = Path(__file__).with_name("bundled")
+_TEMPLATE = re.compile(r"\{\{|\{\w+\}|\{\w+[:!][^{}\s]*\}.")  # a name's template starts so, and no TOML table does
+_KEPT_OR_NO_BREAK_SPACE = re.compile(
+    r'''("""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?|'''
+    r"""'''.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*)|\xa0""",
+    re.DOTALL,
+)
 
 
 def bundled_recipes() -> list[str]:
@@ -25,7 +33,7 @@ def load_recipe(source: str | os.PathLike[str]) -> Recipe:
     """Read a TOML file, or else the bundled recipe of that name."""
     name = os.fspath(source)
     path = _locate(name)
-    document = _parse(_decode(path.read_bytes(), name), name)
+    document = _parse(_decode(_read(path, name), name), name)
     version = document.pop(match("version", document) or "", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise RecipeError(
@@ -45,9 +53,11 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         return key, text.lower() == "true" if text else None
     try:
         value = tomli.loads(f"value = {text}")["value"]
+    except RecursionError:
+        raise RecipeError(f"The value of {key[:80]}: {TOO_DEEP}") from None
     except tomli.TOMLDecodeError as error:
-        if text[0] in "[{":
-            raise RecipeError(f"The value in {setting!r} is not a TOML array or table: {error.msg}.") from error
+        if text[0] in "[{" and not _TEMPLATE.match(text):
+            raise RecipeError(f"The value in {setting[:200]!r} is not a TOML array or table: {error.msg}.") from error
         with contextlib.suppress(ValueError):
             return key, float(text) if "." in text else text  # TOML has no `.5`
         return key, text
@@ -57,9 +67,17 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     ) else text
 
 
+def _read(path: Path, name: str) -> bytes:
+    with path.open("rb") as file:
+        raw = file.read(MOST_BYTES + 1)
+    if len(raw) > MOST_BYTES:
+        raise RecipeError(f"{name}: {TOO_LARGE}")
+    return raw
+
+
 def _locate(name: str) -> Path:
     path = Path(name).expanduser()
-    if path.exists() and not path.is_dir():
+    if os.path.exists(path) and not path.is_dir():
         return path
     if bundled := match(name, bundled_recipes()):
         return _BUNDLE / f"{bundled}.toml"
@@ -80,16 +98,23 @@ def _decode(raw: bytes, name: str) -> str:
 
 
 def _parse(text: str, name: str) -> dict[str, Any]:
-    while True:
-        try:
-            return tomli.loads(text)
-        except tomli.TOMLDecodeError as error:
-            # Text copied from a web page has no-break spaces. Those inside quotes never stop the parser, and are kept.
-            if text[error.pos : error.pos + 1] != "\N{NO-BREAK SPACE}":
-                line = text.split("\n")[error.lineno - 1].strip()[:120]
-                place = f"{name}, line {error.lineno}, column {error.colno}"
-                raise RecipeError(f"{place}: {line!r} is not valid TOML ({error.msg}). {_cure(line)}") from error
-            text = f"{text[: error.pos]} {text[error.pos + 1 :]}"
+    # Text copied from a web page has no-break spaces. Those inside quotes are kept.
+    text = _KEPT_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", text)
+    if has_too_deep_a_key(text):
+        raise RecipeError(f"{name}: {TOO_DEEP}")
+    try:
+        document = tomli.loads(text)
+    except RecursionError:
+        raise RecipeError(f"{name}: {TOO_DEEP}") from None
+    except tomli.TOMLDecodeError as error:
+        line = text.split("\n")[error.lineno - 1].strip()[:120]
+        place = f"{name}, line {error.lineno}, column {error.colno}"
+        raise RecipeError(f"{place}: {line!r} is not valid TOML ({error.msg[:200]}). {_cure(line)}") from error
+    except ValueError as error:  # Python's own limit on an integer's digits
+        raise RecipeError(f"{name}: a number has too many digits.") from error
+    if too_much := excess(document):
+        raise RecipeError(f"{name}: {too_much}")
+    return document
 
 
 def _cure(line: str) -> str:

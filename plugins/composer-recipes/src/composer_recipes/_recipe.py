@@ -9,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from composer_recipes._limits import excess
 from composer_recipes._names import fold, is_factory, match
 from composer_recipes._tables import KINDS, _Tables
 
@@ -52,6 +53,8 @@ class Recipe(_Tables):
         """
         recipe = self
         for key, value in values.items():
+            if too_much := excess(dict.fromkeys(key.split("."))):
+                raise self.error(too_much)
             tables = copy.deepcopy(recipe.tables)
             recipe._assign(tables, key, value)
             recipe = replace(recipe, tables=tables)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from composer_recipes._limits import excess
 from composer_recipes._names import advice, fold
 
 # Each section of components, and the kind of plugin that its names are looked up in.
@@ -33,6 +34,8 @@ class _Tables:
     factory_folder: Path | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        if too_much := excess(self.tables):
+            raise self.error(too_much)
         tables: dict[str, dict[str, Any]] = {}
         for name, table in copy.deepcopy(self.tables).items():
             section = self._section(name)
