@@ -4,6 +4,7 @@ import copy
 import random
 import tracemalloc
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,12 @@ SAMPLERS = {
     "weighted, few": lambda: data.WeightedRandomSampler(range(1, 2501), 3),
     "weighted, one over": lambda: data.WeightedRandomSampler(range(1, 2501), 15),
     "weighted, once each": lambda: data.WeightedRandomSampler(range(1, 2501), 2000, replacement=False),
+    "weighted, all once": lambda: data.WeightedRandomSampler([0, 1e-9, 5] * 900, 1800, replacement=False),
+    "subset of a tensor": lambda: data.SubsetRandomSampler(torch.arange(5, 3000, 2)),
+    "subclass": lambda: type("Mine", (data.RandomSampler,), {})(MANY),
+    "own iterator": lambda: type("Mine", (data.RandomSampler,), {"__iter__": lambda self: iter([3, 1])})(MANY),
+    "large batches": lambda: data.BatchSampler(data.RandomSampler(MANY), 1100, True),
+    "tuples": lambda: [(1, 2), (3,), ()],
     "padded": lambda: data.DistributedSampler(range(5000), 3, 2, seed=4),
     "dropped": lambda: data.DistributedSampler(range(5000), 3, 1, drop_last=True),
     "more ranks than samples": lambda: data.DistributedSampler(range(2), 7, 5, shuffle=False),
@@ -51,7 +58,11 @@ def test_the_packed_order_is_the_samplers_own(kind):
     assert repr(list(items)) == repr(expected) and len(items) == len(expected)
 
 
-@pytest.mark.parametrize("kind", [data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler])
+def in_batches(source):
+    return data.BatchSampler(data.RandomSampler(source), 2000, drop_last=False)
+
+
+@pytest.mark.parametrize("kind", [data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, in_batches])
 def test_an_epochs_order_holds_no_python_object_for_each_sample(kind):
     order = SamplerOrder(kind(range(100_000)), seed=0)
     tracemalloc.start()
@@ -113,6 +124,22 @@ def test_a_replayed_loader_with_a_generator_of_its_own_resumes_in_later_epochs(t
     assert resumed == unbroken.state.model.seen[samples:]
 
 
+def test_a_sampler_inside_the_batch_sampler_of_such_a_loader_is_told_the_epoch():
+    sampler, expected = data.DistributedSampler(range(12), 1, 0), []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        expected += list(sampler)
+    assert seen(OwnIterator(range(12), batch_sampler=data.BatchSampler(sampler, 4, False)), "2ep") == expected
+
+
+def test_a_loader_that_wraps_torchs_iterator_is_read_through_it():
+    class Doubling(data.DataLoader):
+        def _get_iterator(self):
+            return (2 * batch for batch in super()._get_iterator())
+
+    assert seen(Doubling(range(6), 2)) == [0, 2, 4, 6, 8, 10]
+
+
 def test_a_later_fit_on_the_same_stream_goes_on_in_its_epoch():
     loader = with_generator()
     trainer = build(loader, "2ba")
@@ -132,6 +159,29 @@ def test_a_stream_that_replays_in_another_order_is_warned_of(tmp_path):
         run(0, "2ba")
     with pytest.warns(UserWarning, match="does not repeat.*set_epoch"):
         run(1, "3ba")
+
+
+def test_ranks_that_hold_different_datasets_are_not_sharded_again_in_silence():
+    def run():
+        rank = dist.get_global_rank()
+        own = list(range(rank, 8, 2))
+        for loader in (
+            data.DataLoader(data.Subset(range(8), own), 2),
+            data.DataLoader(range(8), 2, sampler=data.SubsetRandomSampler(own)),
+            data.DataLoader(range(4 + rank), 2),
+        ):
+            with pytest.raises(ValueError, match="different datasets.*sharded=True"):
+                build(loader)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            build(data.DataLoader(data.Subset(range(8), [1, 2, 5]), 2))
+            meant = seen(DataSpec(data.DataLoader(own, 2), sharded=True))
+            assert not caught
+            build(data.DataLoader(own, 2))
+        return meant, [str(one.message) for one in caught]
+
+    (first, (told,)), (second, _) = on_ranks(run)
+    assert "different datasets" in told and sorted(first + second) == list(range(8))
 
 
 def test_ranks_that_would_train_on_the_same_data_are_refused_before_the_first_step():
@@ -188,6 +238,35 @@ def test_an_object_that_microbatches_would_share_whole_is_warned_of():
     graph = type("Graph", (), {"to": lambda self, device: self})()
     with pytest.warns(UserWarning, match="whole of its Graph.*batch_type"):
         batches.split_batch((graph, torch.arange(4)), 2)
+
+
+def test_rows_outside_a_batchs_fields_are_warned_of():
+    class Tagged(dict):
+        pass
+
+    labels, tagged = torch.arange(4), Tagged(labels=torch.arange(4))
+    tagged.words, tagged.languages = list("abcd"), ["en", "fr"]
+    for batch, name in ((tagged, "Tagged's words"), ((SimpleNamespace(x=labels), labels), "SimpleNamespace's x")):
+        with pytest.warns(UserWarning, match=f"whole of its {name}.*composer-interop"):
+            batches.split_batch(batch, 2)
+
+
+def test_a_list_that_may_be_samples_or_fields_is_not_split_in_silence():
+    images = [torch.ones(3, 2, 2)] * 3
+    for batch in ((images, torch.arange(3)), (images * 2, images * 2)):
+        with pytest.warns(UserWarning, match="each have 3 rows.*Rows"):
+            batches.split_batch(batch, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(batches.split_batch((batches.Rows(images), torch.arange(3)), 2)[1][0]) == 1
+        assert len(batches.split_batch((images[:2], torch.arange(3)), 2)[1][0]) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CS")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+def test_compressed_sparse_tensors_are_split_by_row(layout):
+    part = batches.split_batch(torch.eye(4).to_sparse(layout=layout), 3)[1]
+    assert part.layout is layout and part.to_dense().tolist() == [[0, 0, 0, 1]]
 
 
 def test_tokens_that_the_attention_mask_hides_are_not_counted():

@@ -57,6 +57,8 @@ def batch_types(kind: type) -> tuple[BatchType, ...]:
 
 def rows_of_tensor(tensor: Tensor, rows: slice | Tensor) -> Tensor:
     """Return ``tensor[rows]``, also for the layouts that cannot be indexed."""
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
+        return rows_of_tensor(tensor.to_sparse(), rows).to_sparse(layout=tensor.layout)
     if tensor.is_nested or tensor.is_sparse:
         chosen = torch.arange(tensor.size(0))[rows if isinstance(rows, slice) else rows.cpu()]
         if tensor.is_sparse:

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import warnings
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -185,15 +185,45 @@ def count_samples(batch: Any) -> int:
     return _layout(batch)[0]
 
 
-def _take(node: Any, rows: slice | Tensor, paths: set[tuple[Any, ...]], path: tuple[Any, ...] = ()) -> Any:
+def _take(node: Any, rows: slice | Tensor, size: int, paths: set[tuple[Any, ...]], path: tuple[Any, ...] = ()) -> Any:
     if path in paths:
         return _rows_of(node, rows)
     fields = _fields(node)
+    if type(node) not in PLAIN and not isinstance(node, Tensor):
+        _warn_of_shared_rows(node, fields, size)
     if fields is None:
-        if not isinstance(node, Tensor) and hasattr(node, "to"):
-            _warn_of(f"Each part of the batch gets the whole of its {type(node).__name__}, which cannot be split.")
         return node
-    return _rebuild(node, {key: _take(value, rows, paths, (*path, key)) for key, value in fields.items()})
+    return _rebuild(node, {key: _take(value, rows, size, paths, (*path, key)) for key, value in fields.items()})
+
+
+def _warn_of_shared_rows(node: Any, fields: dict[Any, Any] | None, size: int) -> None:
+    """Warn of an object that seems to hold an item for each sample outside its fields."""
+    name = type(node).__name__
+    if fields is None and (hasattr(node, "to") or _has_rows(node, size)):
+        _warn_of(f"Each part of the batch gets the whole of its {name}, which cannot be split.")
+        return
+    for key, value in getattr(node, "__dict__", {}).items():
+        if key not in (fields or ()) and _has_rows(value, size):
+            _warn_of(f"Each part of the batch gets the whole of its {name}'s {key}, which is no field.")
+
+
+def _has_rows(value: Any, size: int) -> bool:
+    shape = (len(value),) if isinstance(value, (list, tuple)) else getattr(value, "shape", None)
+    return isinstance(shape, tuple) and shape[:1] == (size,)
+
+
+def _warn_of_doubtful_lists(batch: Any, size: int, paths: set[tuple[Any, ...]]) -> None:
+    """Warn of lists that are split as fields, and would fit as well with an item for each sample."""
+    parents = {path[:-1] for path in paths}
+    lists = [_at(batch, parent) for parent in parents if parent]
+    lengths = [len(one) for one in lists if _is_sequence(one)]
+    if size in lengths or (len(lengths) == len(parents) > 1 and len(set(lengths)) == 1):
+        warnings.warn(
+            f"The batch has a list of tensors that each have {size} rows, and they are split by those rows. If each "
+            "tensor is one sample, wrap the list in composer_core.batches.Rows. If not, a dict or a named tuple in "
+            "its place says so.",
+            stacklevel=1,
+        )
 
 
 def _rows_of(node: Any, rows: slice | Tensor) -> Any:
@@ -215,7 +245,9 @@ def _warn_of(unknown: str) -> None:
 
 def select_rows(batch: Any, rows: slice | Tensor) -> Any:
     """Return the samples of ``batch`` at a slice or a tensor of indices. Fields without rows are shared."""
-    return _take(batch, rows if isinstance(rows, slice) else torch.as_tensor(rows), _layout(batch)[1])
+    size, paths = _layout(batch)
+    _warn_of_doubtful_lists(batch, size, paths)
+    return _take(batch, rows if isinstance(rows, slice) else torch.as_tensor(rows), size, paths)
 
 
 def split_batch(batch: Any, microbatch_size: int) -> list[Any]:
@@ -223,7 +255,8 @@ def split_batch(batch: Any, microbatch_size: int) -> list[Any]:
     size, paths = _layout(batch)
     if size <= microbatch_size:
         return [batch]
-    return [_take(batch, slice(start, start + microbatch_size), paths) for start in range(0, size, microbatch_size)]
+    _warn_of_doubtful_lists(batch, size, paths)
+    return [_take(batch, slice(at, at + microbatch_size), size, paths) for at in range(0, size, microbatch_size)]
 
 
 def _own_key(batch: Any, fields: dict[Any, Any], key: Any) -> Any:
@@ -266,4 +299,8 @@ def replace_field(batch: Any, key: Key, value: Any) -> Any:
     fields = fields or {}
     if isinstance(key, slice):
         return _rebuild(batch, {**fields, **dict(zip(list(fields)[key], value, strict=True))})
+    if isinstance(batch, MutableMapping) and _known(batch):  # it is more than its fields
+        clone = copy_containers(batch)
+        clone[_own_key(batch, fields, key)] = value
+        return clone
     return _rebuild(batch, {**fields, _own_key(batch, fields, key): value})

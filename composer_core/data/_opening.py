@@ -13,8 +13,14 @@ from composer_core.data._feed import Feed, ListFeed, Share
 from composer_core.data._indexed import BatchLoaderFeed
 from composer_core.data._joining import join_run
 from composer_core.data._samplers import is_sharded
-from composer_core.data._sharing import check_distributed_sampler, object_to, reads_a_shared_dataset_whole
+from composer_core.data._sharing import (
+    check_distributed_sampler,
+    check_same_dataset,
+    object_to,
+    reads_a_shared_dataset_whole,
+)
 from composer_core.data._stream import StreamFeed
+from composer_core.data._unadapted import default_adapter
 from composer_core.data.loader import BatchLoader, LoaderAdapter
 from composer_core.engine.state import State
 
@@ -30,7 +36,7 @@ def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int |
         return BatchLoaderFeed(loader, seed, limit, share, spec.sharded)
     if isinstance(loader, (list, tuple)):
         return ListFeed(loader, seed, limit, share)
-    adapter = call_hook("adapt_loader", loader=loader) or LoaderAdapter(loader)
+    adapter = call_hook("adapt_loader", loader=loader) or default_adapter(loader)
     indexed = _by_index(adapter, share, spec.sharded, training)
     if indexed is None:
         return StreamFeed(adapter, seed, limit, share, training if share.size > 1 and not spec.sharded else None)
@@ -39,14 +45,20 @@ def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int |
     return feed
 
 
+def _is_ordinary(loader: Any) -> bool:
+    """Whether it iterates as torch's DataLoader does."""
+    kind = type(loader)
+    return all(getattr(kind, name, None) is getattr(data.DataLoader, name) for name in ("__iter__", "_get_iterator"))
+
+
 def _by_index(adapter: LoaderAdapter, share: Share, sharded: bool, training: bool) -> data.DataLoader[Any] | None:
     """Return the ordinary DataLoader whose parts we use, or ``None`` if the loader itself has to be iterated."""
     loader = adapter.loader
-    is_ordinary = isinstance(loader, data.DataLoader) and type(loader).__iter__ is data.DataLoader.__iter__
-    own = loader if is_ordinary and not isinstance(loader.dataset, data.IterableDataset) else None
+    own = loader if _is_ordinary(loader) and not isinstance(loader.dataset, data.IterableDataset) else None
     if share.size == 1 or sharded:
         return own
     if own is not None:
+        check_same_dataset(own, share)
         return own if training or (plain := adapter.as_dataloader()) is None else plain
     is_whole = reads_a_shared_dataset_whole(loader, share)
     has_padding = not training and is_sharded(loader)

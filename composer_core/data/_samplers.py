@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,7 +36,9 @@ class Items:
     def __init__(self, items: Iterator[Any]) -> None:
         self._blocks: list[tuple[Any, Any]] = []
         self._length = 0
-        while block := list(itertools.islice(items, _BLOCK)):
+        for first in items:
+            width = len(first) if type(first) in (list, tuple) else 1
+            block = [first, *itertools.islice(items, _BLOCK // max(width, 1))]
             self._blocks.append(_packed(block))
             self._length += len(block)
 
@@ -48,8 +52,11 @@ class Items:
 def _packed(block: list[Any]) -> tuple[Any, Any]:
     """Return a function and its argument, which give back ``block`` with each item's own type."""
     kind, *others = set(map(type, block)) or {None}
-    if not others and kind is list:
-        return _cut, (_packed(list(itertools.chain.from_iterable(block))), _packed(list(map(len, block))))
+    if not others and kind in (list, tuple):
+        parts = _packed(list(itertools.chain.from_iterable(block))), _packed(list(map(len, block)))
+        return functools.partial(_cut, kind), parts
+    if not others and kind is Tensor and {(one.shape, one.dtype) for one in block} == {((), block[0].dtype)}:
+        return iter, torch.stack(block)
     if not others and kind is not None and issubclass(kind, np.integer):
         return iter, np.array(block)
     if not others and kind is int and (array := np.array(block)).dtype.kind == "i":
@@ -57,14 +64,16 @@ def _packed(block: list[Any]) -> tuple[Any, Any]:
     return iter, block
 
 
-def _cut(parts: tuple[tuple[Any, Any], ...]) -> Iterator[list[Any]]:
+def _cut(kind: Any, parts: tuple[tuple[Any, Any], ...]) -> Iterator[Any]:
     items, lengths = (iter(unpack(block)) for unpack, block in parts)
-    return (list(itertools.islice(items, length)) for length in lengths)
+    return (kind(itertools.islice(items, length)) for length in lengths)
 
 
 def items_of(sampler: Any) -> Iterable[Any]:
     """Return what ``sampler`` yields. Torch's own would first make a list of the epoch, at 40 bytes an index."""
-    kind = type(sampler)
+    kind = next((one for one in type(sampler).__mro__ if "__iter__" in vars(one)), None)
+    if kind is data.BatchSampler:
+        return data.BatchSampler(items_of(sampler.sampler), sampler.batch_size, sampler.drop_last)
     if kind is data.RandomSampler and not sampler.replacement:
         return _numbers(_permutations(sampler))
     if kind is data.SubsetRandomSampler:
@@ -99,10 +108,25 @@ def _permutations(sampler: Any) -> Iterator[Tensor]:
 
 def _weighted(sampler: Any) -> list[Tensor]:
     total, weights = sampler.num_samples, sampler.weights
+    if not sampler.replacement and _BLOCK < total <= weights.count_nonzero() and weights.min() >= 0:
+        keys = torch.empty_like(weights).exponential_(generator=sampler.generator)  # as torch.multinomial draws
+        return _largest_first(torch.div(weights, keys, out=keys), total)
     parts = 8 if sampler.replacement and total >= 16 else 1  # parts of two or more give the same draws
     sizes = (len(range(part, total, parts)) for part in range(parts))
     draws = (torch.multinomial(weights, size, sampler.replacement, generator=sampler.generator) for size in sizes)
     return [draw.to(_index_type(len(weights))) for draw in draws]
+
+
+def _largest_first(keys: Tensor, count: int) -> list[Tensor]:
+    """Return ``keys.topk(count).indices`` in bands of values. All at once takes 32 bytes a key."""
+    sample = keys[:: max(len(keys) // _BLOCK, 1)].sort(descending=True).values
+    bands = []
+    for high, low in itertools.pairwise([math.inf, *sample[32::32].tolist(), 0.0]):
+        rows = (keys <= high).logical_and_(keys > low).nonzero()[:, 0]
+        bands.append(rows[keys[rows].argsort(descending=True)[:count]].to(_index_type(len(keys))))
+        if not (count := count - len(bands[-1])):
+            break
+    return bands
 
 
 def _one_share(sampler: Any) -> Iterator[Tensor]:

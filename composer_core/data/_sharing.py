@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ from composer_core.basics.batches import tensors_in
 from composer_core.basics.reproducibility import seed_context
 from composer_core.data._feed import Share, length_of
 from composer_core.data._samplers import is_sharded, nested
+from composer_core.data._unadapted import is_from
 
 _IF_MEANT = "If the ranks read what they should, pass DataSpec(dataloader, sharded=True)."
+_SUBSETS = (data.Subset, data.SubsetRandomSampler)
 
 
 def digest(value: Any) -> str | None:
@@ -74,6 +76,35 @@ def reads_a_shared_dataset_whole(loader: Any, share: Share) -> bool:
             subset = digest(list(getattr(loader.sampler, "indices", ())[:64]))  # it may be this rank's own
             sign = (length, _first_sample(dataset), subset)
     return _is_on_two_ranks(sign, share)
+
+
+def check_same_dataset(loader: data.DataLoader[Any], share: Share) -> None:
+    """Object to ranks that each hold data of their own, of which sharding would leave each only a part."""
+    dataset, sure, likely = loader.dataset, None, None
+    if not is_sharded(loader):
+        subsets = [one.indices for one in (dataset, loader.sampler) if isinstance(one, _SUBSETS)]
+        marks = [list(one[:64]) for one in subsets]
+        if is_from("datasets.arrow_dataset", dataset):  # read without its transform, which may be random
+            marks.append(cast(Any, dataset).with_format("arrow")[:4].to_pylist())
+        sure, likely = (length_of(dataset), digest(marks)), _first_rows(dataset, length_of(dataset))
+    signs = dict(dist.all_gather_object((share.rank, (sure, likely)))).values()
+    problem = (
+        "The ranks hold different datasets, and the loader is sharded as if they held the same, so each would read "
+        "only a part of its own. Build the same dataset on every rank, with a seed for any random split. If each rank "
+        "has its own share of the data, pass DataSpec(dataloader, sharded=True)."
+    )
+    if len({one for one, _ in signs}) > 1:
+        raise ValueError(problem)
+    if len(set(signs)) > 1:  # they may be the same files at other paths, or random numbers
+        warn(problem)
+
+
+def _first_rows(dataset: Any, length: int | None) -> str | None:
+    """Return a sign of what a dataset holds for its first samples. Loading one might move a generator of its own."""
+    held = [dataset] if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor) else []
+    held += dataset.tensors if isinstance(dataset, data.TensorDataset) else getattr(dataset, "__dict__", {}).values()
+    rows = (one for one in held if isinstance(one, (list, tuple, range, np.ndarray, torch.Tensor)))
+    return digest([list(one[:2]) for one in rows if length_of(one) == length])
 
 
 def _first_sample(dataset: Any) -> str | None:

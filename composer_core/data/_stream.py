@@ -59,7 +59,7 @@ class StreamFeed(Feed):
     def _start(self, epoch: int, skip: int, saved: dict[str, Any]) -> bool:
         """Open the stream at a batch, and return whether its own state took it there."""
         loader = self.loader
-        set_epoch(epoch, loader, getattr(loader, "dataset", None), getattr(loader, "sampler", None))
+        set_epoch(epoch, loader, getattr(loader, "dataset", None), *_samplers_of(loader))
         state = saved.get("stream_of_all_ranks", saved.get("stream"))
         with seed_context(self.seed):
             restored = bool(saved) and self._adapter.seek(state, epoch, skip)
@@ -139,6 +139,11 @@ class StreamFeed(Feed):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
+
+
+def _samplers_of(loader: Any) -> list[Any]:
+    """Return each sampler inside a loader once, also those inside its batch sampler."""
+    return list({id(one): one for one in nested(loader) if one is not loader}.values())
 
 
 def _with_fresh_workers(loader: Any, seed: int) -> Any:

@@ -72,16 +72,20 @@ class LoaderAdapter:
 
     This default uses ``state_dict`` and ``load_state_dict``, of the loader or (without workers) of its dataset.
 
+    Args:
+        loader: The user's loader.
+        replay: Leave its state unused, because that is not all of its position. A resumed epoch is read again.
+
     Attributes:
         fits_any_ranks: Whether one rank's state is that of all, and resumes on another number of them.
     """
 
     fits_any_ranks = False
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, *, replay: bool = False) -> None:
         self.loader = loader
         has_copies = getattr(loader, "num_workers", 0)
-        keepers = [loader] if has_copies else [loader, getattr(loader, "dataset", None)]
+        keepers = [] if replay else [loader] if has_copies else [loader, getattr(loader, "dataset", None)]
         self._keeper = next((keeper for keeper in keepers if hasattr(keeper, "load_state_dict")), None)
 
     def as_dataloader(self) -> DataLoader[Any] | None:

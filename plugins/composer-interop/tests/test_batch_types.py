@@ -64,3 +64,11 @@ def test_a_flip_moves_masks_and_boxes_with_their_images_in_every_part():
     for part, rows in zip(parts, ([0, 1, 2], [3], [3, 1]), strict=True):
         for name, flipped in flip(part).items():
             assert type(flipped) is type(batch[name]) and torch.equal(flipped, flip(batch)[name][rows])
+
+
+def test_a_table_is_split_with_the_tensors_beside_it():
+    import pandas as pd
+
+    table = pd.DataFrame({"name": list("abcd")}, index=[7, 5, 3, 1])
+    rows, column, labels = split_batch((table, table["name"], torch.arange(4)), 3)[1]
+    assert rows.to_dict() == {"name": {1: "d"}} and column.tolist() == ["d"] and labels.tolist() == [3]

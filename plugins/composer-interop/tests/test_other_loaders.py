@@ -124,6 +124,25 @@ def test_only_a_hub_stream_with_a_shuffle_buffer_is_replayed(tmp_path):
         assert any("loaded again" in str(one.message) for one in caught) == replays
 
 
+@pytest.fixture
+def _core_alone(monkeypatch):
+    monkeypatch.setattr("composer_interop.adapt_loader", lambda loader: None)
+
+
+@pytest.mark.usefixtures("_core_alone")
+@pytest.mark.parametrize("kind", ["shuffled hub stream", "stateful over a shuffled hub stream", "accelerate"])
+def test_the_core_alone_replays_a_loader_whose_state_is_not_its_position(tmp_path, kind):
+    pieces = [seen(LOADERS[kind](), end, save_folder=tmp_path, autoresume=True) for end in ("2ba", "5ba", "7ba")]
+    assert [number for piece in pieces for number in piece] == seen(LOADERS[kind](), "7ba")
+
+
+@pytest.mark.usefixtures("_core_alone")
+def test_the_core_alone_names_this_package_when_it_resumes_torchdata(tmp_path):
+    seen(of_nodes(), save_folder=tmp_path)
+    with pytest.warns(UserWarning, match="end of an epoch.*composer-interop"):
+        seen(of_nodes(), "2ep", save_folder=tmp_path, autoresume=True)
+
+
 def test_a_flattening_collator_without_bounds_is_warned_of():
     from transformers import DataCollatorWithFlattening
 

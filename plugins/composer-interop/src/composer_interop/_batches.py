@@ -1,4 +1,4 @@
-"""A tokenizer's batch, a batch of sequences joined into one row, and torchvision's tensors."""
+"""A tokenizer's batch, sequences joined into one row, torchvision's tensors, TensorDicts, graphs and tables."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ def batch_type(kind: type) -> BatchType | None:
         return _VisionTensors()
     if issubclass(kind, imported("transformers.tokenization_utils_base.BatchEncoding")):
         return _Encodings()
+    if issubclass(kind, imported("tensordict.TensorDictBase")):
+        return _TensorDicts()
+    if issubclass(kind, imported("torch_geometric.data.Batch")):
+        return _Graphs()
+    if issubclass(kind, (imported("pandas.DataFrame"), imported("pandas.Series"))):
+        return _Tables()
     return _Flattened() if issubclass(kind, (dict, UserDict)) else None
 
 
@@ -43,6 +49,43 @@ class _VisionTensors(BatchType):
 
 def _wrapped(tensor: Tensor, like: Tensor) -> Any:
     return imported("torchvision.tv_tensors.wrap")(tensor, like=like)
+
+
+class _TensorDicts(BatchType):
+    """A ``TensorDict``, which would lose its ``batch_size`` if it were rebuilt from its fields."""
+
+    def count(self, value: Any) -> int | None:
+        return value.batch_size[0] if value.batch_size else None
+
+    def select(self, value: Any, rows: list[int] | slice) -> Any:
+        return value[rows]
+
+    def map_tensors(self, function: Callable[[Tensor], Any], value: Any) -> Any:
+        return value.apply(function, device=None, filter_empty=False)  # or it would move them back to its own device
+
+
+class _Graphs(BatchType):
+    """PyTorch Geometric's ``Batch``, which joins its graphs into one. Each graph is a sample."""
+
+    def count(self, value: Any) -> int:
+        return int(value.num_graphs)
+
+    def select(self, value: Any, rows: list[int] | slice) -> Any:
+        followed = [key.removesuffix("_batch") for key in value.keys() if key.endswith("_batch")]  # noqa: SIM118
+        return imported("torch_geometric.data.Batch").from_data_list(value.index_select(rows), follow_batch=followed)
+
+    def map_tensors(self, function: Callable[[Tensor], Any], value: Any) -> Any:
+        return copy.copy(value).apply(function)
+
+
+class _Tables(BatchType):
+    """A ``DataFrame`` or ``Series`` of pandas."""
+
+    def count(self, value: Any) -> int:
+        return len(value)
+
+    def select(self, value: Any, rows: list[int] | slice) -> Any:
+        return value.iloc[rows]
 
 
 class _Flattened(BatchType):

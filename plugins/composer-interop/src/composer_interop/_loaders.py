@@ -30,11 +30,14 @@ def adapt_loader(loader: Any) -> LoaderAdapter | None:
         return _Streaming(loader)
     is_prepared = issubclass(type(loader), imported("accelerate.data_loader.DataLoaderAdapter"))
     if _has_shuffle_buffer(dataset) or (is_prepared and not loader.use_stateful_dataloader):
-        return _Replayed(loader)
+        return LoaderAdapter(loader, replay=True)
     own_iter = getattr(imported(f"{_TORCHDATA}.StatefulDataLoader"), "__iter__", None)
     is_stateful = isinstance(loader, data.DataLoader) and type(loader).__iter__ is own_iter
     has_its_sampler = type(loader) is data.DataLoader and _plain(loader.sampler) is not loader.sampler
-    return _Torchdata(loader) if is_stateful or has_its_sampler else None
+    if is_stateful or has_its_sampler:
+        return _Torchdata(loader)
+    has_whole_state = is_prepared or isinstance(dataset, imported("datasets.iterable_dataset.IterableDataset"))
+    return LoaderAdapter(loader) if has_whole_state else None
 
 
 def _warn_of_lost_bounds(collate: Any) -> None:
@@ -45,16 +48,6 @@ def _warn_of_lost_bounds(collate: Any) -> None:
             "DataCollatorWithFlattening(return_flash_attn_kwargs=True).",
             stacklevel=2,
         )
-
-
-class _Replayed(LoaderAdapter):
-    """A loader whose ``state_dict`` is not all of its position."""
-
-    def state(self, batches: int) -> None:
-        return None
-
-    def seek(self, state: Any, epoch: int, batch: int) -> bool:
-        return False
 
 
 def _has_shuffle_buffer(dataset: Any) -> bool:
