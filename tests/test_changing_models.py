@@ -15,7 +15,7 @@ from composer import Callback, ComposerModel, Trainer
 from composer import functional as CF
 from composer.algorithms import EMA, SAM, SWA, BlurPool, Factorize, GhostBatchNorm, SqueezeExcite, WeightStandardization
 from composer.optim import ScheduleFreeAdamW
-from composer.testing import MetaDevice
+from composer.testing import MetaDevice, on_ranks
 from composer.utils import module_surgery
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -139,6 +139,25 @@ def test_a_layer_that_is_unfrozen_outside_the_optimizer_warns_once(event):
         run(lambda state: state.model.requires_grad_())
     assert len(caught) == 1
     run(unfreeze_and_add)
+
+
+@pytest.mark.parametrize("change", ["replaced in a fit", "frozen and replaced", "initialised between fits"])
+def test_ranks_share_a_layer_that_each_drew_for_itself(change):
+    def replace(state):
+        old, new = state.model.net[1], nn.Linear(4, 3).requires_grad_(change == "replaced in a fit")
+        state.model.net[1] = new
+        module_surgery.update_params_in_optimizer(old.parameters(), new.parameters(), state.optimizers)
+
+    def run():
+        model, by_hand = Net(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))), change == "initialised between fits"
+        made = trainer(model, max_duration="2ep", callbacks=[] if by_hand else [At("epoch_start", replace)])
+        made.fit()
+        if by_hand:
+            model.net[1].reset_parameters()
+            made.fit(duration="1ep")
+        return model.state_dict()
+
+    assert_close(*on_ranks(run), rtol=0, atol=0)
 
 
 def test_weights_stay_tied_and_trained_on_a_device_for_which_torch_makes_new_parameters():

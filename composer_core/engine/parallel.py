@@ -56,16 +56,19 @@ class DataParallel(Parallelism):
         self._leaves_buffers = bool(self._options.keys() & {"broadcast_buffers", _SYNC_BUFFERS})  # to DDP's option
         self._ddp: DistributedDataParallel | None = None
         self._trainable: list[nn.Parameter] = []
+        self._shared: list[nn.Parameter] = []
         self.lockstep = self._strategy is DDPSyncStrategy.MULTI_AUTO_SYNC
 
     def shard(self, state: State) -> None:
         """Start every rank from rank 0's weights."""
         check_same_model(state.model)
-        copy_from_rank_zero([*state.model.parameters(), *saved_buffers(state.model).values()])
+        self._shared = list(state.model.parameters())
+        copy_from_rank_zero([*self._shared, *saved_buffers(state.model).values()])
 
     def attach(self, state: State, auto_microbatching: bool, several_losses: bool = False) -> None:
         """Exchange only after the passes if a rank may run out of memory in any, or if no one pass is the last."""
         self._strategy = DDPSyncStrategy.FORCED_SYNC if auto_microbatching or several_losses else self._asked
+        self._shared = []  # since the last fit, each rank may have initialised a layer anew
         has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in state.model.modules())
         self.lockstep = has_collectives or self._strategy is DDPSyncStrategy.MULTI_AUTO_SYNC
         if self._strategy is DDPSyncStrategy.FORCED_SYNC:
@@ -73,7 +76,10 @@ class DataParallel(Parallelism):
 
     def begin_update(self, state: State) -> None:
         """Wrap the model, again whenever the set of trainable parameters has changed."""
-        trainable = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+        parameters = list(state.model.parameters())
+        if list(map(id, parameters)) != list(map(id, self._shared)):
+            self.shard(state)  # each rank drew its own weights for a new layer
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         if list(map(id, trainable)) != list(map(id, self._trainable)):
             self._ddp, self._trainable = None, trainable
         if self._ddp is None and trainable and self._strategy is not DDPSyncStrategy.FORCED_SYNC:
