@@ -25,8 +25,10 @@ from composer_core.data.loader import BatchLoader, LoaderAdapter
 from composer_core.engine.state import State
 
 
-def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int | None, *, training: bool) -> Feed:
-    """Return the feed that suits a dataloader."""
+def open_feed(
+    state: State, spec: DataSpec, seed: int, subset_num_batches: int | None, *, training: bool, again: bool = False
+) -> Feed:
+    """Return the feed that suits a dataloader. ``again`` says that the ranks have compared their datasets before."""
     if subset_num_batches is not None and (not isinstance(subset_num_batches, int) or subset_num_batches < -1):
         raise ValueError(f"A subset is a number of batches, or -1 for all of them, not {subset_num_batches!r}.")
     join_run(spec.dataloader, state)
@@ -40,6 +42,8 @@ def open_feed(state: State, spec: DataSpec, seed: int, subset_num_batches: int |
     indexed = _by_index(adapter, share, spec.sharded, training)
     if indexed is None:
         return StreamFeed(adapter, seed, limit, share, training if share.size > 1 and not spec.sharded else None)
+    if share.size > 1 and not (spec.sharded or again):
+        check_same_dataset(indexed, share)
     feed = DataLoaderFeed(indexed, seed, limit, share, spec.sharded, training)
     feed.loader = loader
     return feed
@@ -58,7 +62,6 @@ def _by_index(adapter: LoaderAdapter, share: Share, sharded: bool, training: boo
     if share.size == 1 or sharded:
         return own
     if own is not None:
-        check_same_dataset(own, share)
         return own if training or (plain := adapter.as_dataloader()) is None else plain
     is_whole = reads_a_shared_dataset_whole(loader, share)
     has_padding = not training and is_sharded(loader)

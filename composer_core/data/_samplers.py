@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -110,23 +109,25 @@ def _weighted(sampler: Any) -> list[Tensor]:
     total, weights = sampler.num_samples, sampler.weights
     if not sampler.replacement and _BLOCK < total <= weights.count_nonzero() and weights.min() >= 0:
         keys = torch.empty_like(weights).exponential_(generator=sampler.generator)  # as torch.multinomial draws
-        return _largest_first(torch.div(weights, keys, out=keys), total)
+        return [_largest_first(torch.div(weights, keys, out=keys), total)]
     parts = 8 if sampler.replacement and total >= 16 else 1  # parts of two or more give the same draws
     sizes = (len(range(part, total, parts)) for part in range(parts))
     draws = (torch.multinomial(weights, size, sampler.replacement, generator=sampler.generator) for size in sizes)
     return [draw.to(_index_type(len(weights))) for draw in draws]
 
 
-def _largest_first(keys: Tensor, count: int) -> list[Tensor]:
-    """Return ``keys.topk(count).indices`` in bands of values. All at once takes 32 bytes a key."""
+def _largest_first(keys: Tensor, count: int) -> Tensor:
+    """Return ``keys.topk(count).indices`` band by band, using the keys up. All at once takes 32 bytes a key."""
     sample = keys[:: max(len(keys) // _BLOCK, 1)].sort(descending=True).values
-    bands = []
-    for high, low in itertools.pairwise([math.inf, *sample[32::32].tolist(), 0.0]):
-        rows = (keys <= high).logical_and_(keys > low).nonzero()[:, 0]
-        bands.append(rows[keys[rows].argsort(descending=True)[:count]].to(_index_type(len(keys))))
-        if not (count := count - len(bands[-1])):
+    order, done = torch.empty(count, dtype=_index_type(len(keys))), 0
+    in_band = torch.empty_like(keys, dtype=torch.bool)
+    for low in [*sample[16::16].tolist(), 0.0]:
+        rows = torch.gt(keys, low, out=in_band).nonzero()[:, 0]
+        rows = rows[keys[rows].argsort(descending=True)[: count - done]]
+        order[done : done + len(rows)], keys[rows] = rows, 0
+        if (done := done + len(rows)) == count:
             break
-    return bands
+    return order
 
 
 def _one_share(sampler: Any) -> Iterator[Tensor]:

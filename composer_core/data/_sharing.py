@@ -20,6 +20,7 @@ from composer_core.data._unadapted import is_from
 
 _IF_MEANT = "If the ranks read what they should, pass DataSpec(dataloader, sharded=True)."
 _SUBSETS = (data.Subset, data.SubsetRandomSampler)
+_ROWS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 def digest(value: Any) -> str | None:
@@ -91,7 +92,8 @@ def check_same_dataset(loader: data.DataLoader[Any], share: Share) -> None:
     problem = (
         "The ranks hold different datasets, and the loader is sharded as if they held the same, so each would read "
         "only a part of its own. Build the same dataset on every rank, with a seed for any random split. If each rank "
-        "has its own share of the data, pass DataSpec(dataloader, sharded=True)."
+        "has its own share of the data, pass DataSpec(dataloader, sharded=True). If they differ only in their files' "
+        "paths, give the loader dist.get_sampler(dataset)."
     )
     if len({one for one, _ in signs}) > 1:
         raise ValueError(problem)
@@ -101,10 +103,10 @@ def check_same_dataset(loader: data.DataLoader[Any], share: Share) -> None:
 
 def _first_rows(dataset: Any, length: int | None) -> str | None:
     """Return a sign of what a dataset holds for its first samples. Loading one might move a generator of its own."""
-    held = [dataset] if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor) else []
+    held = [dataset] if type(dataset) in _ROWS else []
     held += dataset.tensors if isinstance(dataset, data.TensorDataset) else getattr(dataset, "__dict__", {}).values()
-    rows = (one for one in held if isinstance(one, (list, tuple, range, np.ndarray, torch.Tensor)))
-    return digest([list(one[:2]) for one in rows if length_of(one) == length])
+    dense = (one for one in held if isinstance(one, _ROWS) and getattr(one, "layout", torch.strided) is torch.strided)
+    return digest([list(one[:2]) for one in dense if length and length_of(one) == length])
 
 
 def _first_sample(dataset: Any) -> str | None:

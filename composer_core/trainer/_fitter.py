@@ -129,7 +129,7 @@ class Fitter:
 
     def _sample_batches(self, count: int) -> Iterator[Any]:
         state, spec = self._state, self._spec
-        feed = open_feed(state, spec, derive_seed(state.seed, "sample"), count, training=True)
+        feed = open_feed(state, spec, derive_seed(state.seed, "sample"), count, training=True, again=True)
         if not feed.can_be_read_twice:
             return
         for fetched in feed.batches(int(state.timestamp.epoch)):  # the present epoch, so set_epoch changes nothing

@@ -152,6 +152,8 @@ def test_a_flattening_collator_without_bounds_is_warned_of():
 
 def test_two_ranks_take_each_sample_once(tmp_path):
     def run():
+        import datasets
+
         torch.manual_seed(dist.get_global_rank())
         own, results = ROWS[dist.get_global_rank() :: 2], {}
         for name, make in {
@@ -162,6 +164,10 @@ def test_two_ranks_take_each_sample_once(tmp_path):
         }.items():
             saving = {"save_folder": tmp_path / name, "autoresume": True}
             results[name] = seen(make(), "2ba", **saving) + seen(make(), "1ep", **saving)
+        table = datasets.Dataset.from_list(ROWS)
+        results["table"] = seen(DataLoader(table.with_format("torch"), 2))
+        with pytest.raises(ValueError, match="different datasets"):
+            trainer_for(DataLoader(table.shard(2, dist.get_global_rank()), 2))
         odd, trainer = ROWS[:5], trainer_for(None)
         kinds = (DataLoader, StatefulDataLoader)
         outputs = [trainer.predict(kind(odd, 2, sampler=StatefulDistributedSampler(odd))) for kind in kinds]
@@ -169,4 +175,4 @@ def test_two_ranks_take_each_sample_once(tmp_path):
 
     (first, predicted), (second, _) = on_ranks(run)
     assert {name: sorted(first[name] + second[name]) for name in first} == {name: list(range(14)) for name in first}
-    assert len(first) == 4 and predicted == [5, 5]
+    assert len(first) == 5 and predicted == [5, 5]
