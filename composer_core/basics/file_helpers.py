@@ -22,6 +22,11 @@ def is_url(path: str | os.PathLike[str]) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", str(path)) is not None
 
 
+def without_passwords(text: str | os.PathLike[str]) -> str:
+    """Return a location or a message with ``***`` for the password of each URL in it."""
+    return re.sub(r"(\w://[^/:@\s]*):(?!\s)[^/]+@", r"\1:***@", str(text))
+
+
 def template_fields(run_name: str, timestamp: Timestamp | None = None) -> dict[str, Any]:
     """Return what a template may name: the run, the ranks and, given a timestamp, each of its fields."""
     from composer_core.basics import dist  # loads torch, which a command that only writes a file does without
@@ -43,9 +48,9 @@ def format_name(template: str | os.PathLike[str], run_name: str, timestamp: Time
     try:
         name = str(template).format(**fields)
     except (KeyError, IndexError, ValueError) as error:
+        shown, known = without_passwords(template), ", ".join(f"{{{name}}}" for name in fields)
         raise ValueError(
-            f"Cannot fill in {str(template)!r} ({error}). It may use {', '.join(f'{{{name}}}' for name in fields)}; "
-            "write a literal brace twice."
+            f"Cannot fill in {shown!r} ({error}). It may use {known}; write a literal brace twice."
         ) from None
     if "{run_name" in str(template):
         _check_run_name(str(template), name, fields["run_name"])

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from composer_core.basics.file_helpers import is_url, written_whole
+from composer_core.basics.file_helpers import is_url, without_passwords, written_whole
 from composer_core.basics.hooks import call_hook
 
 SHARDS = ".shards"
@@ -122,7 +122,9 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         return LocalFolder(str(location))
     folder: Folder | None = call_hook("open_folder", url=str(location))
     if folder is None:
-        raise ValueError(f"No plugin opens {location}. Install composer-remote, or use a local path.")
+        raise ValueError(
+            f"No plugin opens {without_passwords(location)}. Install composer-remote, or use a local path."
+        )
     return folder
 
 

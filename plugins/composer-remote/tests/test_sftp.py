@@ -13,6 +13,7 @@ import torch
 from composer.models import ComposerClassifier
 from composer.testing import Task
 from composer.utils.checkpoint import CheckpointError, read_checkpoint
+from composer_core.file_helpers import without_passwords
 from composer_remote import ObjectStore, open_folder
 
 PASSWORD = "s3:cr@et"
@@ -141,6 +142,19 @@ def test_no_error_shows_the_password(server, monkeypatch):
         with pytest.raises((OSError, ValueError), match=r":\*\*\*@") as caught:
             request()
         assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_cores_own_errors_mask_the_password(server, monkeypatch):
+    with pytest.raises(ValueError, match=r"Cannot fill in 'sftp://me:\*\*\*@127"):
+        TASK.trainer(save_folder=server.url + "/{misspelt}")
+    monkeypatch.setattr("composer_core.checkpoint._folder.call_hook", lambda *args, **kwargs: None)
+    with pytest.raises(ValueError, match=r"No plugin opens sftp://me:\*\*\*@127"):
+        read_checkpoint(f"{server.url}/latest.pt")
+
+
+def test_an_account_named_after_a_url_is_not_taken_for_a_password():
+    message = "gs://bucket: trainer@project.example may not write"
+    assert without_passwords(message) == message
 
 
 def test_the_error_for_a_missing_checkpoint_masks_the_password(server):

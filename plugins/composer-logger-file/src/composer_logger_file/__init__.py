@@ -43,7 +43,7 @@ class FileLogger(BackgroundDestination):
         if not isinstance(flush_interval, int) or flush_interval < 1:
             raise ValueError(f"flush_interval is a number of batches, at least 1, not {flush_interval!r}.")
         if is_url(filename):
-            raise ValueError(f"FileLogger writes to a local path. For {filename}, use ObjectStoreLogger.")
+            raise ValueError("FileLogger writes to a local path. For a URL, use ObjectStoreLogger.")
         format_name(filename, "run")
         self._template = self.filename = os.fspath(filename)
         self.flush_interval, self.overwrite = flush_interval, overwrite

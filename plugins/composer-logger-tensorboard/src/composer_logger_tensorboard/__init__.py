@@ -32,7 +32,7 @@ class TensorboardLogger(BackgroundDestination):
         super().__init__(log_interval)
         self.log_dir = "tensorboard_logs" if log_dir is None else os.fspath(log_dir)
         if is_url(self.log_dir):
-            raise ValueError(f"TensorboardLogger writes to a local folder. For {log_dir}, use ObjectStoreLogger.")
+            raise ValueError("TensorboardLogger writes to a local folder. For a URL, use ObjectStoreLogger.")
 
     def make_sink(self, run: Run, *, is_resumed: bool) -> Sink:
         """Create the run's folder."""

@@ -15,7 +15,7 @@ class TraceFiles:
 
     def __init__(self, folder: str | os.PathLike[str], filename: str, overwrite: bool, keep: int) -> None:
         if is_url(folder):
-            raise ValueError(f"Traces go to a local folder, not {folder}. Add an ObjectStoreLogger to upload them.")
+            raise ValueError("Traces go to a local folder, not a URL. Add an ObjectStoreLogger to upload them.")
         self._folder, self._filename, self._overwrite, self._keep = folder, filename, overwrite, keep
         self._written: list[Path] = []
 

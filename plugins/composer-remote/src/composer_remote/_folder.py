@@ -112,7 +112,8 @@ class RemoteFolder(Folder):
             self._ask("", lambda: self._store.write(probe, b""))
         except (FileNotFoundError, PermissionError) as error:
             raise CheckpointError(
-                f"Cannot write checkpoints to {self._store.url}: {error}. Check the bucket's name and your credentials."
+                f"Cannot write checkpoints to {self._store.url}: {str(error).rstrip('.')}. "
+                "Check the bucket's name and your credentials."
             ) from error
         with contextlib.suppress(PermissionError):  # a run that keeps every checkpoint needs no right to delete
             self._ask("", lambda: self._store.remove(probe))

@@ -1,4 +1,4 @@
-"""Keeping a URL's password out of what is shown."""
+"""Opening a URL that we have shown with its password masked."""
 
 from __future__ import annotations
 
@@ -7,11 +7,6 @@ import re
 _LOGIN = re.compile(r"(?P<user>\w+://[^/:@]*):(?P<password>[^/]+)@(?P<host>[\w.:\[\]-]*)")
 _MASK = "***"
 _known: dict[tuple[str, str], str] = {}
-
-
-def masked(text: str) -> str:
-    """Return a text with stars for the password of each URL in it."""
-    return _LOGIN.sub(rf"\g<user>:{_MASK}@\g<host>", text)
 
 
 def unmasked(url: str) -> str:

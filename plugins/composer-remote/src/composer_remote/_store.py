@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
+from composer_core.file_helpers import without_passwords
 from composer_remote._clients import S3, connect, is_refusal
-from composer_remote._passwords import masked, unmasked
+from composer_remote._passwords import unmasked
 
 _PARTIAL = ".partial"
 _SHOW_ONLY_WHOLE_FILES = {*S3, "gs", "gcs", "az", "abfs", "abfss"}
@@ -29,7 +30,7 @@ def _request(method: _Method) -> _Method:
             return method(store, *args, **kwargs)
         except Exception as error:
             store._is_stale |= not isinstance(error, FileNotFoundError)
-            said = masked(str(error))
+            said = without_passwords(str(error))
             cause = error if said == str(error) else None  # a traceback would show the password
             if is_refusal(error):
                 raise PermissionError(f"{store.url} does not permit this with your credentials: {said}") from cause
@@ -52,13 +53,13 @@ class ObjectStore:
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self._url = unmasked(url if url.endswith("://") else url.rstrip("/"))
-        self.url, self._options = masked(self._url), storage_options or {}
+        self.url, self._options = without_passwords(self._url), storage_options or {}
         self._is_atomic = url.partition("://")[0] in _SHOW_ONLY_WHOLE_FILES
         self._is_stale = True
         try:
             self._connect()
         except (ImportError, TypeError, ValueError) as error:
-            raise ValueError(masked(f"fsspec cannot open {url}: {error}")) from error
+            raise ValueError(without_passwords(f"fsspec cannot open {url}: {error}")) from error
         except Exception:  # a server that is down: the first request reports it, and can be tried again
             return
 
