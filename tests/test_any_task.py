@@ -311,3 +311,20 @@ def test_an_overlap_of_one_logit_is_refused():
 
     with pytest.raises(ValueError, match="num_classes=2"):
         MIoU(1)
+
+
+@pytest.mark.parametrize("options", [{"weight": torch.tensor([1.0, 2.0, 30.0])}, {"ignore_index": 2}])
+def test_weights_that_the_model_does_not_report_warn_once_when_a_batch_is_split(options):
+    data, loss_fn = [(torch.randn(7, 4), torch.tensor([0, 0, 0, 0, 2, 1, 2]))] * 2, nn.CrossEntropyLoss(**options)
+    fit(Own(nn.Linear(4, 3), loss_fn), data)
+    fit(ComposerClassifier(nn.Linear(4, 3), loss_fn=loss_fn), data, device_train_microbatch_size=4)
+    with pytest.warns(UserWarning, match="loss_denominator") as caught:
+        fit(Own(nn.Linear(4, 3), loss_fn), data, device_train_microbatch_size=4)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("microbatch", [None, 2])
+def test_a_cross_entropy_over_nothing_is_zero_though_the_model_reports_no_denominator(microbatch):
+    data, options = [(torch.randn(4, 4), torch.full((4,), -100))], {"device_train_microbatch_size": microbatch}
+    trainer = fit(Own(nn.Linear(4, 3), functional.cross_entropy), data, nonfinite_policy="stop", **options)
+    assert trainer.state.losses["total"] == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from composer_core.basics import dist
+from composer_core.basics._messages import warn
 from composer_core.basics.batches import replace_field, tensors_in
 from composer_core.basics.targets import Targets, logits_of
 from composer_core.engine.state import State
+from composer_core.step._numbers import HALF
 from composer_core.step._soft_targets import SoftTargets
 
 Weight = float | Tensor
-_SAFE_WHEN_EMPTY = ("NllLossBackward0", "NllLoss2DBackward0")  # torch's cross entropy leaves zeros where it ignores
+_CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
+_MEAN = 1  # torch's number for the reduction
 
 
 def named_losses(loss: Any) -> dict[str, Tensor]:
@@ -86,6 +90,35 @@ def shares_of_update(state: State, weights: Sequence[Weight]) -> list[Weight]:
     return _shares(weights, total)
 
 
+def true_denominator(loss: Tensor) -> float | None:
+    """Return what a loss on the host was divided by, if it is torch's mean cross entropy. Ask before the backward."""
+    node: Any = loss.grad_fn
+    is_known = node is not None and node.name() in _CROSS_ENTROPIES and node._saved_reduction == _MEAN
+    return float(node._saved_total_weight) if is_known else None
+
+
+class ShareCheck:
+    """Warns once if an update's microbatches are not weighed in proportion to what their losses were divided by."""
+
+    def __init__(self) -> None:
+        self._whole: float | None = None
+        self._has_warned = False
+
+    def see(self, loss: Tensor, share: Weight, is_first: bool) -> None:
+        """Compare the whole update's denominator, as this microbatch implies it, with the last one's."""
+        last, self._whole = None if is_first else self._whole, None
+        if self._has_warned or not share or loss.dtype in HALF or (terms := true_denominator(loss)) is None:
+            return
+        self._whole = terms / float(share)
+        if last is not None and not math.isclose(last, self._whole, rel_tol=0.01):
+            self._has_warned = True
+            warn(
+                "The loss has class weights or ignored labels that the model does not report, so microbatches give "
+                "another gradient than the whole batch would. Return the scored labels' total weight from "
+                "loss_denominator(), or give ComposerClassifier loss_fn=nn.CrossEntropyLoss(weight, ignore_index=...)."
+            )
+
+
 def weighted(loss: Tensor, share: Weight) -> Tensor:
     """Return ``loss * share``, and zero for a share of zero, whose mean over nothing is NaN."""
     if isinstance(share, Tensor):
@@ -95,7 +128,7 @@ def weighted(loss: Tensor, share: Weight) -> Tensor:
 
 def shield_from_empty_loss(outputs: Any, share: Weight, loss: Tensor) -> None:
     """Keep the NaN gradient of a mean over nothing out of the model."""
-    if loss.grad_fn is not None and loss.grad_fn.name() in _SAFE_WHEN_EMPTY:
+    if loss.grad_fn is not None and loss.grad_fn.name() in _CROSS_ENTROPIES:  # it leaves zeros where it ignores
         return
     if isinstance(share, Tensor) or share == 0:
         for output in tensors_in(outputs):

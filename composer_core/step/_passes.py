@@ -20,11 +20,13 @@ from composer_core.engine.model import ComposerModel
 from composer_core.engine.stages import Microbatch
 from composer_core.engine.weights import eval_mode
 from composer_core.step._losses import (
+    ShareCheck,
     Weight,
     loss_against_targets,
     named_losses,
     shares_of_update,
     shield_from_empty_loss,
+    true_denominator,
     weighted,
 )
 from composer_core.step._metrics import MetricSet
@@ -45,6 +47,7 @@ class Passes:
         counts_terms = type(state.model).loss_denominator is not ComposerModel.loss_denominator
         self._may_score_nothing = counts_terms or bool(claims_on(state, "weigh_loss"))
         self._is_on_host = state.device.torch_device.type == "cpu"
+        self._share_check = ShareCheck() if self._is_on_host and not claims_on(state, "weigh_loss") else None
         warn_of_half_weights(state.optimizers)
         self.metrics = MetricSet(state, is_train=True)
         self._score = engine.timed("train_metrics", "metrics", self._update_metrics)
@@ -67,11 +70,8 @@ class Passes:
                 state.loss = self._parallelism.forward(self._loss)
                 on.before_backward()
                 losses = named_losses(state.loss)
-                if (share := shares[index]) is None and self._may_score_nothing and self._is_on_host:
-                    share = self._lone_share(microbatch) if math.isnan(losses["total"].item()) else None
-                if share is not None:
-                    shield_from_empty_loss(state.outputs, share, losses["total"])
-                    losses = {name: weighted(loss, share) for name, loss in losses.items()}
+                if shares[index] is not None or (self._is_on_host and math.isnan(losses["total"].item())):
+                    losses = self._weighted(losses, shares[index], microbatch, is_first=index == 0)
                 self._backward(losses, names, scale * self._ranks)  # the exchange takes the ranks' mean
                 on.after_backward()
             if self.metrics.metrics and on is self._engine.on:
@@ -86,6 +86,20 @@ class Passes:
             # On the host a loss over nothing shows itself as NaN. Elsewhere that cannot be read, so it is foreseen.
             return (self._lone_share(microbatches[0]) if self._may_score_nothing and not self._is_on_host else None,)
         return shares_of_update(self._state, [0 if one.is_filler else self._weigh_loss(one) for one in microbatches])
+
+    def _weighted(
+        self, losses: dict[str, Tensor], share: Weight | None, microbatch: Microbatch, is_first: bool
+    ) -> dict[str, Tensor]:
+        """Return the losses times their share. A mean over nothing becomes zero, and any other NaN stays."""
+        total = losses["total"]
+        if self._share_check and share is not None:
+            self._share_check.see(total, share, is_first)
+        if self._is_on_host and math.isnan(total.item()) and true_denominator(total) == 0:
+            share = 0
+        elif share is None and (share := self._lone_share(microbatch)) is None:
+            return losses
+        shield_from_empty_loss(self._state.outputs, share, total)
+        return {name: weighted(loss, share) for name, loss in losses.items()}
 
     def _lone_share(self, microbatch: Microbatch) -> Weight | None:
         """Return zero if nothing is scored, and else what leaves the loss as it is."""
