@@ -46,13 +46,16 @@ class _AnyLabels(Metric):
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Add outputs, and class indices or a label for each output."""
         if (target.ndim == 1 and preds.ndim == 2 and preds.shape[1] > 1) or not preds.is_floating_point():
-            return self._add_classes(preds, target.long())
-        if not one_per_output(target, preds):
-            return self._add_classes(preds, target) if preds.ndim > target.ndim else self._add_tally(preds, None)
-        labels = target.reshape(preds.shape).float()
-        self._add_tally(preds, labels)
-        if channels(preds) > 1:
-            self._add_classes(preds, labels)
+            self._add_classes(preds, target.long())
+        elif one_per_output(target, preds):
+            labels = target.reshape(preds.shape).float()
+            self._add_tally(preds, labels)
+            if channels(preds) > 1:
+                self._add_classes(preds, labels)
+        elif preds.ndim > target.ndim:
+            self._add_classes(preds, target)
+        else:
+            self._add_tally(preds, None)
 
     def _add_tally(self, preds: Tensor, labels: Tensor | None) -> None:
         if "tally" not in self._defaults:

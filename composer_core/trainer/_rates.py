@@ -106,7 +106,7 @@ def warn_if_scaled_twice(changed: Sequence[Group]) -> None:
 
 
 def _base(group: Group) -> float:
-    return float(group.get("initial_lr", group["lr"]))
+    return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
 def _in_proportion(values: Sequence[float], scales: Sequence[float]) -> bool:

@@ -104,11 +104,10 @@ class ImportanceSampling(Algorithm):
             if (rows := state.microbatch.sample_indices) is None:
                 raise ValueError(f"ImportanceSampling lost track of the samples: {_ONE_SAMPLE_PER_ROW}.")
             indices = state.device.tensor_to_device(torch.tensor(rows))
-            weights = self._tables["weights"][indices] if state.timestamp.epoch > 0 else torch.ones_like(indices)
-            weights = weights if self.correction else None  # even ones show a loss that cannot be weighted, at once
-            targets = state.get_targets(self.target_key)
-            if weights is not None:
+            targets, weights = state.get_targets(self.target_key), None
+            if self.correction:  # even weights of one show a loss that cannot be weighted, before the first step
                 _check_labels(targets.labels[0])
+                weights = self._tables["weights"][indices] if state.timestamp.epoch > 0 else torch.ones_like(indices)
             state.targets = replace(targets, sample_indices=indices, sample_weights=weights)
         else:
             self._note_errors(state)
