@@ -114,6 +114,7 @@ def test_labels_are_shifted_only_if_the_models_own_loss_shifts_them(name, settin
 
 def test_label_smoothing_of_a_classifier_equals_torchs():
     model, batch = classifier(), sentences()
+    torch.nn.init.constant_(model.model.classifier.bias[:1], 3)  # near-equal logits would hide the smoothing
     expected = F.cross_entropy(model(batch).logits, batch["labels"], label_smoothing=0.5)
     trainer = fit(model, batch, algorithms=[LabelSmoothing(0.5, target_key="labels")])
     assert (
