@@ -216,6 +216,13 @@ def test_surgery_on_a_frozen_backbone_warns_unless_it_computes_the_same(surgery)
         surgery(model)
 
 
+def test_weight_standardization_refuses_a_pruned_layer_before_it_changes_any():
+    net = nn.Sequential(nn.Conv2d(3, 3, 3), prune.l1_unstructured(nn.Conv2d(3, 3, 3), "weight", 0.5))
+    with pytest.raises(ValueError, match="change 1, whose weight a hook computes.*prune.remove"):
+        CF.apply_weight_standardization(net)
+    assert type(net[0]) is nn.Conv2d
+
+
 def test_surgery_says_that_it_cannot_see_a_lazy_layer():
     model = nn.Sequential(nn.LazyConv2d(16, 3, stride=2), nn.MaxPool2d(2))
     with pytest.warns(UserWarning, match="lazy layers such as 0.*Run one batch"):

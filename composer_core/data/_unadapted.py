@@ -26,7 +26,7 @@ def is_from(modules: str | tuple[str, ...], value: Any) -> bool:
 class _Doubted(LoaderAdapter):
     def seek(self, state: Any, epoch: int, batch: int) -> bool:
         warn(
-            f"torchdata's {type(self.loader).__name__} may repeat an epoch's order or skip batches when it resumes at "
-            f"the end of an epoch. {install_advice('composer-interop')}"
+            f"torchdata's {type(self.loader).__name__} may repeat or skip samples when it resumes at the end of an "
+            f"epoch, or with a random sampler that has no state. {install_advice('composer-interop')}"
         )
         return super().seek(state, epoch, batch)

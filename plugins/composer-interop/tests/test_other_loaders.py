@@ -4,7 +4,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -84,6 +84,8 @@ def of_nodes():
 LOADERS = {
     "stateful": lambda: StatefulDataLoader(ROWS, 4, shuffle=True),
     "stateful sampler": lambda: StatefulDataLoader(ROWS, 4, sampler=StatefulDistributedSampler(ROWS, 1, 0)),
+    "stateful, torch's sampler": lambda: StatefulDataLoader(ROWS, 4, sampler=SubsetRandomSampler(range(14))),
+    "stateful, generator": lambda: StatefulDataLoader(ROWS, 4, True, generator=torch.Generator().manual_seed(3)),
     "nodes": of_nodes,
     "hub stream": lambda: DataLoader(hub_stream(), 4),
     "shuffled hub stream": lambda: DataLoader(hub_stream().shuffle(seed=1, buffer_size=6).map(dict), 4),
@@ -115,8 +117,9 @@ def test_a_checkpoint_at_an_epochs_last_batch_or_just_after_it_resumes_with_the_
     assert seen(LOADERS[kind](), "3ep", load_path=unbroken.saved_checkpoints[1]) == unbroken.state.model.seen[28:]
 
 
-def test_only_a_hub_stream_with_a_shuffle_buffer_is_replayed(tmp_path):
-    for kind, replays in (("hub stream", False), ("shuffled hub stream", True)):
+def test_only_a_loader_whose_state_leaves_something_out_is_replayed(tmp_path):
+    for kind in ("hub stream", "shuffled hub stream", "stateful", "stateful sampler", "stateful, generator"):
+        replays = kind in ("shuffled hub stream", "stateful, generator")
         seen(LOADERS[kind](), "2ba", save_folder=tmp_path / kind)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -139,7 +142,7 @@ def test_the_core_alone_replays_a_loader_whose_state_is_not_its_position(tmp_pat
 @pytest.mark.usefixtures("_core_alone")
 def test_the_core_alone_names_this_package_when_it_resumes_torchdata(tmp_path):
     seen(of_nodes(), save_folder=tmp_path)
-    with pytest.warns(UserWarning, match="end of an epoch.*composer-interop"):
+    with pytest.warns(UserWarning, match="skip samples.*composer-interop"):
         seen(of_nodes(), "2ep", save_folder=tmp_path, autoresume=True)
 
 

@@ -52,6 +52,11 @@ def apply_weight_standardization(module: nn.Module, n_last_layers_ignore: int = 
     taught = replace_module_classes(module, taught_policies("WeightStandardization"))
     convs = _convs(module)
     convs = [conv for conv in convs[: max(0, len(convs) - n_last_layers_ignore)] if _needs_standardizing(conv)]
+    if hooked := [name for name, layer in module.named_modules() if layer in convs and "weight" in vars(layer)]:
+        raise ValueError(
+            f"WeightStandardization cannot change {hooked[0]}, whose weight a hook computes. Call prune.remove first, "
+            "or use the spectral_norm and weight_norm of torch.nn.utils.parametrizations."
+        )
     warn_if_frozen(module, convs)
     for conv in convs:
         parametrize.register_parametrization(conv, "weight", WeightStandardizer())

@@ -69,6 +69,20 @@ def _steps(step: Any) -> Iterator[Any]:
 class _Torchdata(LoaderAdapter):
     """A ``StatefulDataLoader``, or a DataLoader with one of torchdata's samplers."""
 
+    def state(self, batches: int) -> Any:
+        loader = self.loader
+        outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = outer.sampler if type(outer) in _batchers() else outer
+        needs_state = isinstance(loader.dataset, data.IterableDataset) or hasattr(loader.dataset, "load_state_dict")
+        if needs_state or type(sampler) in (data.SequentialSampler, data.DistributedSampler):
+            return super().state(batches)
+        generator = getattr(sampler, "generator", None)
+        keeps_its_own = hasattr(sampler, "load_state_dict") or _plain(sampler) is not sampler
+        if generator is not None and (generator is loader.generator or not keeps_its_own):
+            return None  # no state holds it, and merely asking for one may draw from it
+        state = super().state(batches)
+        return state if state and _holds_the_sampler(state, sampler is not outer) else None
+
     def seek(self, state: Any, epoch: int, batch: int) -> bool:
         restored = super().seek(state, epoch, batch)
         if batch or not restored or isinstance(self.loader.dataset, data.IterableDataset):
@@ -87,6 +101,19 @@ class _Torchdata(LoaderAdapter):
         if batcher is None:
             return data.DataLoader(loader.dataset, None, sampler=_plain(loader.sampler), **options)
         return data.DataLoader(loader.dataset, batch_sampler=_plain(batcher), **options)
+
+
+def _holds_the_sampler(state: dict[str, Any], is_batched: bool) -> bool:
+    """Whether a state has the sampler's own. Without it, torchdata skips through an order that is drawn anew."""
+    main = state.get("_snapshot", {}).get("_main_snapshot", state)
+    outer, iterator = main.get("_index_sampler_state"), main.get("_sampler_iter_state")
+    if is_batched:
+        return not {"sampler_state", "sampler_iter_state"}.isdisjoint(iterator or ())
+    return outer is not None or iterator is not None
+
+
+def _batchers() -> tuple[Any, ...]:
+    return data.BatchSampler, imported(f"{_TORCHDATA}.sampler.BatchSampler")
 
 
 def _has_begun(state: dict[str, Any]) -> bool:
@@ -117,7 +144,7 @@ class _Nodes(LoaderAdapter):
 def _plain(sampler: Any) -> Any:
     """Return torch's sampler for the one of torchdata that only adds a state to it."""
     kind = type(sampler)
-    if kind in (data.BatchSampler, imported(f"{_TORCHDATA}.sampler.BatchSampler")):
+    if kind in _batchers():
         return data.BatchSampler(_plain(sampler.sampler), sampler.batch_size, sampler.drop_last)
     if kind is imported(f"{_TORCHDATA}.sampler.RandomSampler"):
         return data.RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
