@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".run-manifest."))
 
 
 def truncate(path):
@@ -126,7 +126,7 @@ def test_autoresume_names_a_damaged_file_and_takes_the_last_good_one(tiny, tmp_p
     assert resumed.state.timestamp.batch == 9
     resumed.fit()
     tiny.assert_identical(resumed, unbroken)
-    assert f"{newest.name}.damaged" in names(tmp_path) and not list(tmp_path.glob(".*"))
+    assert f"{newest.name}.damaged" in names(tmp_path) and not list(tmp_path.glob("*.partial"))
 
 
 def test_a_flipped_bit_is_noticed_wherever_it_is(tiny, tmp_path):

@@ -6,12 +6,14 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from composer import Callback
-from composer.callbacks import CheckpointSaver
+from composer.algorithms import EMA
+from composer.callbacks import BackgroundSaving, CheckpointSaver
 from composer.models import ComposerClassifier
 from composer_core.checkpoint import read_checkpoint
+from composer_core.testing import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Resuming")
 
@@ -21,8 +23,8 @@ def check_resumes(tiny, tmp_path):
     """A function that crashes ``script(build)`` at some batches, reruns it, and compares it with an unbroken run."""
 
     def run(script, folder, crash_at=-1):
-        def build(*callbacks, **arguments):
-            options = {"save_folder": folder, "save_interval": "2ba", "autoresume": True, **arguments}
+        def build(*callbacks, protocol="", **arguments):
+            options = {"save_folder": f"{protocol}{folder}", "save_interval": "2ba", "autoresume": True, **arguments}
             return tiny.trainer(callbacks=[*callbacks, tiny.At("batch_start", crash_at)], **options)
 
         return script(build)
@@ -65,6 +67,126 @@ def test_code_between_two_fits_takes_effect_once(check_resumes, between):
         return run
 
     check_resumes(script, 3, 5, 7)
+
+
+def three_stages(build, *callbacks, **arguments):
+    """Train the head, then everything on the model's own labels, and then a new head."""
+    only_the_head = {"optimizers": lambda model: torch.optim.AdamW(model.layers[-1].parameters(), lr=0.05)}
+    run = build(*callbacks, save_num_checkpoints_to_keep=1, **only_the_head, **arguments)
+    layers, optimizer = run.state.model.layers, run.state.optimizers[0]
+    layers[0].requires_grad_(False)
+    run.fit(duration="4ba")
+    inputs = torch.randn(12, 4)
+    labels = layers(inputs).detach().argmax(1)
+    optimizer.add_param_group({"params": layers[0].requires_grad_().parameters(), "lr": 0.01})
+    decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    run.fit(
+        train_dataloader=DataLoader(TensorDataset(inputs, labels), 4, shuffle=True), duration="6ba", schedulers=decay
+    )
+    torch.nn.init.normal_(layers[-1].weight, std=float(layers[0].weight.detach().std()))
+    cut_the_rate(run.state)
+    run.fit(duration="5ba")
+    return run
+
+
+class DrawsAtTheEnd(Callback):
+    def fit_end(self, state, logger):
+        state.model.layers[-1].bias.data += torch.rand(3)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("callback", "arguments"),
+    [
+        (Callback, dict),
+        (BackgroundSaving, dict),
+        (BackgroundSaving, lambda: {"protocol": "file://"}),
+        (Callback, lambda: {"save_filename": "only.pt", "save_latest_filename": None}),
+        (Callback, lambda: {"algorithms": EMA(smoothing=0.1, half_life=None), "save_interval": "3ba"}),
+    ],
+    ids=["plain", "background", "background_at_a_url", "one_name", "average"],
+)
+def test_the_code_between_three_fits_sees_what_it_saw_the_first_time(check_resumes, callback, arguments):
+    check_resumes(lambda build: three_stages(build, callback(), **arguments()), 7, 13)
+
+
+def test_what_a_callback_does_after_a_fits_last_checkpoint_is_there_for_the_code_after_it(check_resumes):
+    def script(build):
+        run = build(DrawsAtTheEnd(), save_num_checkpoints_to_keep=1)
+        run.fit(duration="4ba")
+        inputs = torch.randn(8, 4) + run.state.model.layers[-1].bias.detach().sum()
+        run.fit(train_dataloader=[(inputs, torch.arange(8) % 3)], duration="4ba")
+        return run
+
+    check_resumes(script, 5, 7)
+
+
+def test_a_layer_that_is_added_between_two_fits_resumes(check_resumes):
+    def script(build):
+        run = build()
+        run.fit(duration="4ba")
+        run.state.optimizers[0].add_param_group(
+            {"params": run.state.model.layers.append(torch.nn.Linear(3, 5))[-1].parameters()}
+        )
+        run.fit(duration="5ba")
+        return run
+
+    with pytest.warns(UserWarning, match="holds the end of the first fit"):
+        check_resumes(script, 5, 7)
+
+
+def test_three_fits_resume_on_two_ranks(tiny, tmp_path):
+    def job():
+        def run(folder, crash_at=-1):
+            def build(**arguments):
+                saving = {"save_folder": tmp_path / folder, "save_interval": "2ba", "autoresume": True}
+                return tiny.trainer(callbacks=tiny.At("batch_start", crash_at), **saving, **arguments)
+
+            return three_stages(build)
+
+        with pytest.raises(tiny.Crash):
+            run("broken", 13)
+        tiny.assert_identical(run("broken"), run("unbroken"))
+
+    on_ranks(job)
+
+
+def test_a_checkpoint_saved_between_two_fits_is_the_same_when_the_script_is_run_again(tiny, tmp_path):
+    def script():
+        run = tiny.trainer(save_folder=tmp_path / "run", autoresume=True, max_duration="3ba")
+        run.fit()
+        saved = read_checkpoint(run.save_checkpoint(tmp_path / "between.pt"))
+        run.fit(duration="4ba", train_dataloader=DataLoader(tiny.Samples(8), 2))
+        state = saved["state"]
+        tensors = state["model"], state["optimizers"]["AdamW"]["state"], saved["rng"][0]["torch"]
+        return tensors, [state[key] for key in ("timestamp", "dataset_state", "schedulers", "fits")]
+
+    first, again = script(), script()
+    torch.testing.assert_close(again[0], first[0], rtol=0, atol=0)
+    assert again[1] == first[1]
+
+
+def test_a_fit_that_cannot_be_given_back_as_it_was_says_so(tiny, tmp_path):
+    def script(first):
+        run = tiny.trainer(save_folder=tmp_path, autoresume=True)
+        run.fit(duration=first)
+        run.fit(duration="4ba")
+
+    script("2ba")
+    with pytest.warns(UserWarning, match="Fit 1 was trained to 2ba.*3ba has no effect"):
+        script("3ba")
+    (tmp_path / "ep0-ba2-rank0.pt").unlink()
+    with pytest.warns(UserWarning, match="end of fit 1 is gone"):
+        script("2ba")
+
+
+@pytest.mark.parametrize(("autoresume", "files"), [(False, 1), (True, 12)])
+def test_only_autoresume_keeps_the_end_of_each_fit_and_it_warns_of_many(tiny, tmp_path, recwarn, autoresume, files):
+    run = tiny.trainer(save_folder=tmp_path, autoresume=autoresume, save_num_checkpoints_to_keep=1)
+    for _ in range(12):
+        run.fit(duration="1ba")
+    assert len(list(tmp_path.glob("e*.pt"))) == files
+    assert sum("10 earlier fits" in str(one.message) for one in recwarn) == autoresume
 
 
 @pytest.mark.parametrize("second", ["duration", "train_dataloader"])

@@ -105,6 +105,7 @@ def test_all_callbacks_loggers_and_the_profiler_leave_the_weights_identical(tmp_
         callbacks.Generate(["one", "three"], "2ba"),
         callbacks.ExportForInferenceCallback("torch_export", "model.pt2"),
         callbacks.CheckpointSaver("checkpoints"),
+        callbacks.BackgroundSaving(),
     ]
     destinations = [
         memory := loggers.InMemoryLogger(),

@@ -55,6 +55,17 @@ class Folder(abc.ABC):
     def remove(self, name: str) -> None:
         """Delete a file, if it exists."""
 
+    def store_bytes(self, name: str, contents: bytes) -> None:
+        """Store a small record that is replaced often, such as the manifest, whole or not at all."""
+
+        def write(path: Path) -> None:
+            with path.open("wb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+
+        self.store(name, write)
+
     def prepare(self) -> None:
         """Before training, check that files can be stored, and clear away what a killed save left."""
 
@@ -72,8 +83,12 @@ class LocalFolder(Folder):
         return str(self._root / name)
 
     def names(self) -> list[str]:
-        files = [path for path in self._root.rglob("*") if path.is_file() and not path.name.endswith(_PARTIAL)]
-        return [path.relative_to(self._root).as_posix() for path in sorted(files, key=lambda p: p.stat().st_mtime_ns)]
+        times = {}
+        for path in self._root.rglob("*"):
+            with contextlib.suppress(FileNotFoundError):  # a live run may be pruning
+                if path.is_file() and not path.name.endswith(_PARTIAL):
+                    times[path.relative_to(self._root).as_posix()] = path.stat().st_mtime_ns
+        return sorted(times, key=times.__getitem__)
 
     @contextlib.contextmanager
     def fetch(self, name: str) -> Iterator[Path]:

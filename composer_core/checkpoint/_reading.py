@@ -47,8 +47,8 @@ def read_from(folder: Folder, name: str, allow_foreign: bool = False) -> dict[st
     return contents
 
 
-def read_last_good(folder: Folder, newest_first: Sequence[str]) -> dict[str, Any] | None:
-    """Return the first checkpoint that is whole, and set the damaged ones before it aside. ``None`` if given none."""
+def read_last_good(folder: Folder, newest_first: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
+    """Return the first whole checkpoint with its name, and set the damaged ones before it aside."""
     for index, name in enumerate(newest_first):
         try:
             contents = read_from(folder, name)
@@ -60,7 +60,7 @@ def read_last_good(folder: Folder, newest_first: Sequence[str]) -> dict[str, Any
                 f"{folder.location(damaged)} is damaged and was renamed to end in .damaged. Resuming from {name}.",
                 stacklevel=2,
             )
-        return contents
+        return name, contents
     if newest_first:  # they stay in place, or the next restart would quietly begin again from nothing
         raise DamagedCheckpointError(
             f"Cannot resume, because every checkpoint is damaged: {', '.join(map(folder.location, newest_first))}. "

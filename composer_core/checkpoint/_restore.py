@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
-from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from composer_core.basics import discovery, dist
 from composer_core.basics._messages import warn
 from composer_core.basics._plain import KeyFilter, drop_keys
 from composer_core.basics.batches import map_tensors
 from composer_core.basics.iter_helpers import by_class_name
+from composer_core.basics.reproducibility import load_rng_state
 from composer_core.basics.serializable import Serializable
 from composer_core.basics.time import Timestamp
 from composer_core.checkpoint._file import CheckpointError
+from composer_core.checkpoint._saver import CheckpointSaver
 from composer_core.checkpoint._shards import laid_out
+from composer_core.checkpoint._weights import load_weights
 from composer_core.engine._claims import resolve
 from composer_core.engine._contents import surgery_record
 from composer_core.engine._optimizers import changed_settings, load_optimizer_state
 from composer_core.engine.algorithm import Algorithm
+from composer_core.engine.logger import LoggerDestination
 from composer_core.engine.state import State
-from composer_core.engine.weights import plain_name
 
 
 class Restoration:
@@ -32,14 +36,16 @@ class Restoration:
     Args:
         contents: What the file held.
         is_autoresume: Whether it is this very script's own, so that the script's fits carry on where they were.
+        location: Where that checkpoint is.
         weights_only: Use only the weights and the surgery that they need.
         strict: Refuse weights whose names differ from the model's.
         ignore_keys: What to leave out.
         exclude_algorithms: Names of methods whose surgery and state are left out.
 
     Attributes:
-        is_of_a_later_fit: Whether the script's code between its fits will run on the restored weights, which already
-            show its effect. Then call :meth:`reapply` before training goes on.
+        is_of_a_later_fit: Whether the script's earlier fits, and its code between them, are still to come. Then call
+            :meth:`reapply` before training goes on.
+        misfit: Why such a checkpoint does not fit the model as it stands before that code, if it does not.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class Restoration:
         contents: dict[str, Any],
         *,
         is_autoresume: bool = False,
+        location: str = "",
         weights_only: bool = False,
         strict: bool = True,
         ignore_keys: KeyFilter = None,
@@ -57,12 +64,15 @@ class Restoration:
         self.data_version: int = contents["state"].get("data_version", 1)
         self._shards = contents.pop("shards", None)
         drop_keys(contents, ignore_keys)
-        self._contents, self._is_autoresume, self._strict = contents, is_autoresume, strict
+        self._contents, self.is_autoresume, self._strict = contents, is_autoresume, strict
         self._whole = contents
         self._excluded = set(exclude_algorithms or ())
         self._saved: dict[str, Any] = contents.get("state", {})
         self._ignored = {kind: names[kind] - set(self._saved.get(kind, ())) for kind in names}
         self._changed: dict[str, list[set[str]]] = {}
+        self._configured: dict[str, list[dict[str, Any]]] = {}
+        self.location = location
+        self.misfit: CheckpointError | None = None
         if weights_only:
             self._contents, self._saved = {}, {k: v for k, v in self._saved.items() if k in ("model", "surgery")}
         self.seed: int | None = self._saved.get("seed")
@@ -77,9 +87,11 @@ class Restoration:
                 continue
             given = next((one for one in rest if surgery_record(one)["name"] == record["name"]), None)
             if given is not None:
-                _check_same_settings(record, surgery_record(given)["settings"])
                 rest.remove(given)
-            surgery.append(given or _rebuild(record))
+            with self._advised():
+                if given is not None:
+                    _check_same_settings(record, surgery_record(given)["settings"])
+                surgery.append(given or _rebuild(record))
         return list(algorithms) if len(surgery) + len(rest) == len(algorithms) else surgery + rest
 
     def spared(self, teachers: Sequence[str]) -> list[str]:
@@ -93,20 +105,84 @@ class Restoration:
 
     def apply(self, state: State) -> None:
         """Restore the run. What belongs to a fit waits in the state's progress until there is one."""
+        self._through_the_stage(state, self._restore)
+
+    def _through_the_stage(self, state: State, restore: Callable[[State, dict[str, Any]], None]) -> None:
         contents, self._whole = {**self._whole, "state": laid_out(self._saved, self._shards, state)}, {}
-        resolve(state, "restore_checkpoint", functools.partial(self._restore, state))(contents)
+        resolve(state, "restore_checkpoint", functools.partial(restore, state))(contents)
 
     def _restore(self, state: State, contents: dict[str, Any]) -> None:
         saved = self._saved = contents["state"]
-        configured = saved.get("settings", {}).get("optimizers", {})
+        self._configured = saved.get("settings", {}).get("optimizers", {})
         optimizers = by_class_name(state.optimizers)
-        self._changed = {name: changed_settings(one, configured.get(name)) for name, one in optimizers.items()}
-        self.reapply(state, for_now=self.is_of_a_later_fit)
+        self._changed = {name: changed_settings(one, self._configured.get(name)) for name, one in optimizers.items()}
+        try:
+            self._load_model(state, for_now=self.is_of_a_later_fit)
+        except CheckpointError as error:
+            if not self.is_of_a_later_fit:
+                raise
+            self.misfit = error  # the code between the fits may yet change the model
         for name in self._averaged - (optimizers.keys() & saved.get("optimizers", {}).keys()):
             warn(
                 f"The checkpoint's result is the average of {name}, and these are its training weights. Load all of it "
                 f"into a Trainer that has {name}."
             )
+        self._load_run(state, copies=self.is_of_a_later_fit)
+        self._hand_over_progress(state, ("fits", "evaluations") if self.is_autoresume else ())
+
+    def rewind(self, state: State, end: Restoration, present: Restoration) -> None:
+        """Put the run back from ``present`` to the ``end`` of an earlier fit, for the script's code after that fit."""
+
+        def restore(state: State, contents: dict[str, Any]) -> None:
+            end._saved, end._changed, end._configured = contents["state"], self._changed, self._configured
+            end.reapply(state, present)
+            state._progress.settle()
+            if (generators := state._progress.waiting.pop("rng", None)) is not None:
+                load_rng_state(generators)
+
+        end._through_the_stage(state, restore)
+
+    def reapply(self, state: State, present: Restoration) -> None:
+        """Restore the run once more, in place of ``present``. The loggers and the savers stay as they are."""
+        self._load_model(state)
+        for name in present._saved.get("weight_sets", ()):
+            state.weight_sets.pop(name, None)
+        state.eval_weights = state.eval_weights if state.eval_weights in state.weight_sets else None
+        self._load_run(state, without=(LoggerDestination, CheckpointSaver))
+        self._hand_over_progress(state, ("evaluations",))
+
+    def _load_model(self, state: State, for_now: bool = False) -> None:
+        """Restore the weights and the optimizers. If only ``for_now``, pass over one that may yet get more groups."""
+        if "model" in self._saved:
+            with self._advised():
+                load_weights(state.model, self._saved["model"], self._ignored["model"], self._strict)
+        for name, optimizer in by_class_name(state.optimizers).items():
+            saved = self._saved.get("optimizers", {}).get(name)
+            if saved and not (for_now and len(optimizer.param_groups) != len(saved["param_groups"])):
+                saved = map_tensors(Tensor.clone, saved) if for_now else saved  # the optimizer keeps these very tensors
+                built = len(self._configured.get(name, saved["param_groups"]))
+                with self._advised():
+                    rest = load_optimizer_state(
+                        optimizer, state.model, saved, self._changed.get(name, []), self._ignored["model"], built
+                    )
+                if rest is not None and not for_now:
+                    state._progress.unsettled.append(rest)
+
+    @contextlib.contextmanager
+    def _advised(self) -> Iterator[None]:
+        """The errors advise ``load_*`` options, which autoresume must ignore, or each restart would obey them again."""
+        try:
+            yield
+        except CheckpointError as error:
+            if not self.is_autoresume:
+                raise
+            raise CheckpointError(
+                f"{error} That option is for load_path: autoresume takes its run whole. To go on with a changed "
+                f"script, pass it together with load_path={self.location!r} and a new save_folder."
+            ) from None
+
+    def _load_run(self, state: State, copies: bool = False, without: tuple[type, ...] = ()) -> None:
+        saved = self._saved
         for name, weights in saved.get("weight_sets", {}).items():
             if name not in self._excluded and not self._ignored["model"]:
                 state.weight_sets[name] = state.device.batch_to_device(weights)
@@ -115,32 +191,21 @@ class Restoration:
         if "timestamp" in saved:
             state.timestamp = state.previous_timestamp = Timestamp(**saved["timestamp"])
         state.eval_scores.update(saved.get("eval_metric_values", {}))
-        self._load_participants(state)
-        self._hand_over_progress(state)
+        self._load_participants(state, copies, without)
 
-    def reapply(self, state: State, for_now: bool = False) -> None:
-        """Restore the weights and the optimizers. If only ``for_now``, pass over one that may yet get more groups."""
-        if "model" in self._saved:
-            _load_weights(state.model, self._saved["model"], self._ignored["model"], self._strict)
-        for name, optimizer in by_class_name(state.optimizers).items():
-            saved = self._saved.get("optimizers", {}).get(name)
-            if saved and not (for_now and len(optimizer.param_groups) != len(saved["param_groups"])):
-                saved = map_tensors(Tensor.clone, saved) if for_now else saved  # the optimizer keeps these very tensors
-                load_optimizer_state(optimizer, state.model, saved, self._changed.get(name, []), self._ignored["model"])
-
-    def _load_participants(self, state: State) -> None:
+    def _load_participants(self, state: State, copies: bool, without: tuple[type, ...]) -> None:
         others, rank = self._contents.get("other_ranks", []), dist.get_global_rank()
         own = others[rank - 1] if rank > 0 and len(others) + 1 == dist.get_world_size() else self._saved
         for kind, participants in (("algorithms", state.algorithms), ("callbacks", state.callbacks)):
             saved = {**self._saved[kind], **own[kind]} if kind in self._saved else {}
             for name, item in by_class_name(participants).items():
-                if name in saved.keys() - self._excluded - self._ignored[kind] and isinstance(item, Serializable):
-                    item.load_state_dict(saved[name])
+                is_wanted = name in saved.keys() - self._excluded - self._ignored[kind]
+                if is_wanted and isinstance(item, Serializable) and not isinstance(item, without):
+                    item.load_state_dict(copy.deepcopy(saved[name]) if copies else saved[name])
 
-    def _hand_over_progress(self, state: State) -> None:
+    def _hand_over_progress(self, state: State, also: Sequence[str]) -> None:
         saved, waiting, rank = self._saved, state._progress.waiting, dist.get_global_rank()
-        parts = ["schedulers", "scaler", "microbatching", "settings"]
-        parts += ["fits", "evaluations"] if self._is_autoresume else []
+        parts = ["schedulers", "scaler", "microbatching", "settings", *also]
         waiting.update({name: saved[name] for name in parts if name in saved})
         if "settings" not in saved and state.weight_sets:  # nothing else says which methods made them
             waiting["settings"] = {"averages": list(saved.get("weight_sets", ()))}
@@ -180,30 +245,3 @@ def _rebuild(record: dict[str, Any]) -> Algorithm:
         raise CheckpointError(f"The checkpoint's model was built by {name}. {error} {cure}") from error
     warn(f"The checkpoint's model was built by {algorithm!r}, so that surgery is done again.")
     return algorithm
-
-
-def _load_weights(model: nn.Module, saved: dict[str, Any], ignored: Collection[str], strict: bool) -> None:
-    own = model.state_dict()
-    name_of = {plain_name(name): name for name in own}
-    missing = [name for name in name_of if name not in saved and name not in ignored]
-    unexpected = [name for name in saved if name not in name_of]
-    if missing or unexpected:
-        mismatch = f"The checkpoint lacks {_some(missing)} of the model's weights, and has {_some(unexpected)} extra."
-        if strict or len(unexpected) == len(saved) > 0:
-            cure = ", or pass load_strict_model_weights=False to load those that match" if strict else ""
-            raise CheckpointError(f"{mismatch} Build the same model{cure}.")
-        warn(mismatch)
-    for name, value in saved.items():
-        target = own.get(name_of.get(name, ""))
-        if isinstance(target, Tensor) and not nn.parameter.is_lazy(target) and target.shape != value.shape:
-            raise CheckpointError(
-                f"{name} has shape {tuple(value.shape)} in the checkpoint and {tuple(target.shape)} in the model. "
-                f"To leave it out, pass load_ignore_keys=['state/model/{name}']."
-            )
-    weights: Any = OrderedDict((name_of[name], value) for name, value in saved.items() if name in name_of)
-    weights._metadata = getattr(own, "_metadata", {})  # without it, layers take the weights for an old torch's
-    model.load_state_dict(weights, strict=False)
-
-
-def _some(names: Sequence[str]) -> str:
-    return f"{len(names)} ({', '.join(names[:5])}{', ...' if len(names) > 5 else ''})" if names else "none"

@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import contextlib
 import os
-import re
-import string
-from collections.abc import Callable
 from typing import Any
 
 from composer_core.basics import dist
 from composer_core.basics._messages import warn
-from composer_core.basics._plain import KeyFilter, drop_keys
-from composer_core.basics.file_helpers import format_name, is_url, template_fields
+from composer_core.basics._plain import KeyFilter
+from composer_core.basics.file_helpers import format_name, is_url
 from composer_core.basics.time import Timestamp
 from composer_core.checkpoint._best import BestScore
 from composer_core.checkpoint._file import CheckpointError
-from composer_core.checkpoint._folder import Folder, LocalFolder, open_folder, open_parent
-from composer_core.checkpoint._pending import PendingWrites
-from composer_core.checkpoint._reading import read_last_good
-from composer_core.checkpoint._shards import owner_of, shard_names
-from composer_core.checkpoint._writing import commit, remove_shards, snapshot, store_shards
-from composer_core.engine._claims import claims_on
+from composer_core.checkpoint._fingerprint import state_checksum
+from composer_core.checkpoint._folder import open_folder
+from composer_core.checkpoint._manifest import Entry
+from composer_core.checkpoint._naming import Naming
+from composer_core.checkpoint._patience import on_rank_zero
+from composer_core.checkpoint._run_folder import RunFolder
+from composer_core.checkpoint._series import Series
+from composer_core.checkpoint._writing import snapshot
 from composer_core.engine.callback import Callback
 from composer_core.engine.event import Event
 from composer_core.engine.interval import Interval, IntervalLike
 from composer_core.engine.logger import Logger
 from composer_core.engine.state import State
-
-_CLOCK_ORDER = ("batch", "sample", "token", "epoch", "batch_in_epoch", "total_wct")
 
 
 class CheckpointSaver(Callback):
@@ -42,11 +38,11 @@ class CheckpointSaver(Callback):
         save_interval: How often to save, in any unit, or a function ``(state, event) -> bool``.
         overwrite: Allow replacing checkpoints that are already in the folder.
         num_checkpoints_to_keep: Delete all but this many of the run's newest, or keep all with -1. A URL has no
-            local copies, and there 0 keeps all too.
+            local copies, and there 0 keeps all too. With ``autoresume`` the last of each earlier fit stays as well.
         weights_only: Save only what is needed to use the model, which is not enough to resume.
         ignore_keys: Patterns of what to leave out, such as ``state/optimizers``.
         best_metric: Also keep the checkpoint whose evaluation scored best in this metric: ``<name>``, or with several
-            evaluators ``<label>/<name>``.
+            evaluators ``<label>/<name>``. Add ``/<key>`` for one entry of a metric that gives a dict.
         best_mode: ``'max'`` or ``'min'``. Defaults to what the metric says is better.
         best_filename: The name of that checkpoint.
     """
@@ -79,79 +75,110 @@ class CheckpointSaver(Callback):
         self._interval = Interval(save_interval)
         self._keep, self._ignore_keys = num_checkpoints_to_keep, ignore_keys
         self._best, self._best_filename = BestScore(best_metric, best_mode), best_filename
-        self._folder: Folder | None = None
-        self._names: list[str] = []  # the run's checkpoints, oldest first
+        self._series: Series | None = None
         self._saved_at: int | None = None
-        self._writes = PendingWrites()
-        self._names_before_writes: list[str] | None = None  # set while some may be pending
-        self._continues = self._has_shards = self._is_standalone = False
+        self._checksum: int | None = None  # of what was saved, if that may be the fit's last batch
+        self._continues = self._has_begun = self._replaces = self._knows_best = self._is_standalone = False
 
     @property
     def saved_checkpoints(self) -> list[str]:
         """The paths or URLs of the run's checkpoints that are kept, oldest first."""
-        return [self._folder.location(name) for name in self._names] if self._folder else []
+        if self._series is None:
+            return []
+        names = self._series.run.own()
+        return [self._series.run.folder.location(name) for name in (names[-self._keep :] if self._keep > 0 else names)]
 
-    def _open(self, run_name: str) -> Folder:
-        if self._folder is None:
-            self._folder = open_folder(dist.from_rank_zero(lambda: format_name(self.folder, run_name)))
-        return self._folder
+    def existing_files(self, run_name: str) -> list[str]:
+        """Return the names in the folder of all that earlier runs of this saver left, and of no other file."""
+        return self._folder_of(format_name(self.folder, run_name), run_name).everything()
 
-    def _existing(self, files: list[str], run_name: str) -> dict[str, dict[str, float]]:
-        """Return the files that fit the name's template, oldest first, with the clock's fields in their names."""
-        pattern, found = _pattern(self.filename, run_name), {}
-        for name in files:
-            if match := pattern.fullmatch(name):
-                found[name] = {field: float(value) for field, value in match.groupdict().items()}
-        return dict(sorted(found.items(), key=lambda item: [item[1].get(field, 0) for field in _CLOCK_ORDER]))
+    def _folder_of(self, location: str, run_name: str) -> RunFolder:
+        return RunFolder(open_folder(location), self._naming(run_name))
 
-    def _last_good(self, run_name: str) -> dict[str, Any] | None:
-        """Return the contents of the folder's newest good checkpoint, if it has any."""
-        folder = self._open(run_name)
+    def _naming(self, run_name: str) -> Naming:
+        return Naming(self.filename, self.latest_filename, self._best_filename, run_name)
 
-        def read() -> dict[str, Any] | None:
-            files = folder.names()
-            names = list(self._existing(files, run_name))[::-1]
-            latest = folder.resolve(format_name(self.latest_filename or self.filename, run_name, Timestamp()))
-            if self.latest_filename and latest in files:
-                at = names.index(latest) if latest in names else 0  # any further were left by a replaced run or a reset
-                names = list(dict.fromkeys([latest, *names[at:], *names[:at]]))
-            return read_last_good(folder, names)
-
-        return dist.from_rank_zero(read)
+    def _open(self, run_name: str) -> Series:
+        if self._series is None:
+            run = self._folder_of(dist.from_rank_zero(lambda: format_name(self.folder, run_name)), run_name)
+            self._series = Series(run, self.weights_only, self._ignore_keys)
+        if self._series.run.naming.run_name != run_name:
+            self._series.run.naming = self._naming(run_name)
+        return self._series
 
     def after_load(self, state: State, logger: Logger) -> None:
-        """Take the folder's checkpoints for a resumed run's own, and forget a best score whose file is elsewhere."""
-        if not self._continues and self._best.score is None:
-            return
-        files = dist.from_rank_zero(self._open(state.run_name).names)
-        if not dist.from_rank_zero(lambda: any(map(_pattern(self._best_filename, state.run_name).fullmatch, files))):
-            self._best.score = None
-        if self._continues:
-            clocks = dist.from_rank_zero(lambda: self._existing(files, state.run_name))
-            self._names = sorted(clocks, key=lambda name: not _is_ahead(clocks[name], state))  # those go first
-            self._has_shards = any(map(owner_of, files))
+        """Take the folder's checkpoints for a resumed run's own."""
+        self._has_begun = self._knows_best = False
+        if self._continues and not (run := self._open(state.run_name).run).is_surveyed:
+            run.look()
+
+    def _take(self, state: State) -> None:
+        """Hold the folder, and settle which of its files are this run's."""
+        run = self._open(state.run_name).run
+        if run.take(state) or not self._has_begun:
+            run.look()
+            if not (self._continues or self._has_begun):
+                self._begin_beside_earlier_files(run, state)
+        self._has_begun = True
+
+    def _begin_beside_earlier_files(self, run: RunFolder, state: State) -> None:
+        """A run that was loaded from the folder's own goes on with it. Any other replaces it."""
+        manifest, clock = run.manifest, state.timestamp.state_dict()
+        run.spared = {*manifest.names, *manifest.outdated}
+        if self.overwrite:
+            ahead = [entry.name for entry in manifest.checkpoints if entry.is_ahead_of(clock)]
+            is_its_sequel = bool(clock["batch"]) and manifest.seed in (None, state.seed)
+            run.manifest = manifest.disowning(ahead if is_its_sequel else manifest.names)
+            self._replaces = bool(run.manifest.outdated)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         """Raise now whatever would make a later save fail."""
         self._interval.check(state)
         self._best.check(state)
         snapshot(state, self.weights_only)
-        folder = self._open(state.run_name)
-        dist.from_rank_zero(lambda: self._check_folder(folder, state))
+        run = self._open(state.run_name).run
+        if not self._has_begun:
+            self._take(state)
+        if not (self.overwrite or self._continues):
+            self._refuse_to_replace(run, state)
+        if not self._knows_best:
+            self._recall_best(run, state)
         if self._saved_at != int(state.timestamp.batch):
             self._saved_at = None
+        self._checksum = None if self._saved_at is None else self._checksum_at_the_end(state)
         self._is_standalone = False
 
-    def _check_folder(self, folder: Folder, state: State) -> None:
-        folder.prepare()
-        if self.overwrite or self._continues:
-            return
-        for name, clock in self._existing(folder.names(), state.run_name).items():
-            if _is_ahead(clock, state) or (not clock and name not in self._names):
+    def _refuse_to_replace(self, run: RunFolder, state: State) -> None:
+        """Refuse if a file has a name that this run's clock has yet to give."""
+        names = [*run.manifest.resumable, *run.manifest.outdated]
+        for name, clock in run.naming.fitting(self.filename, names).items():
+            if Entry(name, clock).is_ahead_of(state.timestamp.state_dict()) and (clock or name in run.spared):
                 raise FileExistsError(
-                    f"{folder.location(name)} exists and this run could replace it. Pass autoresume=True to continue "
-                    "its run, save_overwrite=True to replace it, or another save_folder."
+                    f"{run.folder.location(name)} exists and this run could replace it. Pass autoresume=True to "
+                    "continue its run, save_overwrite=True to replace it, or another save_folder."
                 )
+
+    def _recall_best(self, run: RunFolder, state: State) -> None:
+        best, self._knows_best = run.manifest.best, True
+        is_own = bool(state.timestamp.batch) or (self._continues and run.manifest.seed == state.seed)
+        if best is None or not is_own or self._best.metric is None:
+            self._best.score = None
+            return
+
+        def read() -> float | None:
+            self._best.recall(run.read(best["name"]))
+            return self._best.score
+
+        self._best.score = on_rank_zero(read)
+
+    def _checksum_at_the_end(self, state: State) -> int | None:
+        is_over = state.stop_requested or (state.max_duration is not None and state.reached(state.max_duration))
+        return state_checksum(state) if self._keeps_ends and is_over else None
+
+    @property
+    def _keeps_ends(self) -> bool:
+        """Whether a script that is run again will need the end of each fit."""
+        return self._continues and not self.weights_only
 
     def eval_standalone_start(self, state: State, logger: Logger) -> None:
         """Pass over the scores of ``Trainer.eval``, which may be of other data."""
@@ -176,91 +203,87 @@ class CheckpointSaver(Callback):
 
     def fit_end(self, state: State, logger: Logger) -> None:
         """Save whatever is not saved yet."""
+        is_saved = self._saved_at == int(state.timestamp.batch)
+        if self._keeps_ends and is_saved and any(dist.vote([self._checksum != state_checksum(state)])):
+            self._finish_writes()
+            self._open(state.run_name).add_end(state, logger)
         self.save(state, logger)
 
     def save(self, state: State, logger: Logger) -> None:
         """Save now, unless this batch is saved already, and wait until it is stored. Call it on every rank."""
+        if not self._has_begun:
+            self._take(state)
         self._write(True, state, logger)
         self._finish_writes()
-        dist.from_rank_zero(self._open(state.run_name).flush)
+        on_rank_zero(self._open(state.run_name).run.folder.flush)
+
+    def close(self, state: State, logger: Logger) -> None:
+        """Let another job have the folder."""
+        if self._series is not None:
+            self._series.run.lock.release()
 
     def _finish_quietly(self) -> None:
         """Wait for writes and uploads while another error is on its way out. No other rank is involved."""
         try:
-            self._writes.finish()
-            if self._folder is not None:
-                self._folder.flush()
+            self._finish_writes(together=False)
+            if self._series is not None:
+                self._series.run.folder.flush()
         except (CheckpointError, OSError) as error:
             warn(str(error))
+
+    def _note_ending(self, state: State) -> None:
+        """Put into the manifest why the fit ended. No other rank is involved."""
+        series = self._series
+        if series is not None and series.run.written is not None and not (series.may_be_writing or self._replaces):
+            series.note(state)
+            series.run.folder.flush()
+
+    def _note_failure(self, state: State) -> None:
+        with contextlib.suppress(CheckpointError, OSError):  # the fit's own error matters more
+            self._note_ending(state)
 
     def _save_if(self, due: bool, state: State, logger: Logger) -> None:
         if callable(self._interval.every):  # the clock is the same on all ranks; a function need not be
             due = any(dist.vote([due]))
-        self._write(due, state, logger)
+        if self._write(due, state, logger):
+            self._checksum = self._checksum_at_the_end(state)
 
-    def _finish_writes(self) -> None:
-        if (names := self._names_before_writes) is None:
-            return
-        self._names_before_writes = None
+    def _finish_writes(self, together: bool = True) -> None:
         try:
-            dist.from_rank_zero(self._writes.finish)
+            if self._series is not None:
+                self._series.finish(together)
         except Exception:
-            self._names, self._saved_at = names, None
+            self._saved_at = None
             raise
 
-    def _write(self, due: bool, state: State, logger: Logger) -> None:
-        batch = int(state.timestamp.batch)
+    def _replace_earlier_run(self, series: Series, state: State) -> None:
+        """From its first batch on, the folder is the new run's, though it has no checkpoint yet."""
+        run, self._replaces = series.run, False
+        run.manifest = run.manifest.without(set(run.manifest.outdated) - set(on_rank_zero(run.folder.names)))
+        if run.manifest.outdated:
+            on_rank_zero(lambda: series.note(state))
+        else:
+            run.written = None
+
+    def _write(self, due: bool, state: State, logger: Logger) -> bool:
+        """Write what is due, and return whether that included an ordinary checkpoint."""
+        batch, series = int(state.timestamp.batch), self._series or self._open(state.run_name)
+        if self._replaces:
+            self._replace_earlier_run(series, state)
         is_best, due = self._best.take_improvement(batch), due and self._saved_at != batch
-        if is_best or due or (self._writes.have_ended() and dist.get_world_size() == 1):  # other ranks cannot know
+        if is_best or due or (series.writes.have_ended() and dist.get_world_size() == 1):  # other ranks cannot know
             self._finish_writes()
         if is_best:  # first, so that no checkpoint claims a best that was never written
-            self._store(self._name(self._best_filename, state), state, logger)
+            series.add_best(state, logger, self._best.metric, self._best.score)
         if not due:
-            return
-        name = self._name(self.filename, state)
-        names = [*(other for other in self._names if other != name), name]
-        kept = names[-self._keep :] if self._keep > 0 else names
-        latest = format_name(self.latest_filename or self.filename, state.run_name, state.timestamp)
-        before, self._saved_at = self._saved_at, batch
+            return False
+        before, self._saved_at, self._checksum = self._saved_at, batch, None
         try:
-            self._store(name, state, logger, functools.partial(self._publish, name, latest, names[: -len(kept)]))
+            series.add(state, logger, self._keep, self._keeps_ends)
         except BaseException:
             self._saved_at = before
             raise
-        self._names = kept
-
-    def _name(self, template: str, state: State) -> str:
-        return dist.from_rank_zero(lambda: format_name(template, state.run_name, state.timestamp))
-
-    def _store(self, name: str, state: State, logger: Logger, publish: Callable[[Folder], None] | None = None) -> None:
-        folder, contents = self._open(state.run_name), snapshot(state, self.weights_only)
-        drop_keys(contents, self._ignore_keys)
-        contents = store_shards(contents, state, folder, name)
-        files = [*shard_names(contents, name), name]
-        self._has_shards |= len(files) > 1
-
-        def write(contents: dict[str, Any]) -> None:
-            commit(contents, folder, name)
-            if publish is not None:
-                publish(folder)
-
-        def upload() -> None:
-            for file, destination in itertools.product(files, logger.destinations):
-                if isinstance(folder, LocalFolder):
-                    with folder.fetch(file) as path:
-                        destination.upload_file(state, f"{state.run_name}/checkpoints/{file}", path, overwrite=True)
-
-        dist.from_rank_zero(lambda: self._writes.start(state, contents, write, upload))
-        if self._names_before_writes is None and claims_on(state, "store_checkpoint"):
-            self._names_before_writes = self._names
-
-    def _publish(self, name: str, latest: str, outdated: list[str], folder: Folder) -> None:
-        if latest != name:
-            folder.link(latest, name)
-        for old in outdated:
-            folder.remove(old)
-        if outdated and self._has_shards:
-            remove_shards(folder, outdated)
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """Return the batch last saved, and the best score."""
@@ -271,33 +294,3 @@ class CheckpointSaver(Callback):
         if self._continues:
             self._saved_at = state["saved_at"]
         self._best.score = state["best"]
-
-
-def _is_ahead(clock: dict[str, float], state: State) -> bool:
-    """Whether the clock in a file's name is later than the run's."""
-    now = state.timestamp.state_dict()
-    return any(clock[field] > now[field] for field in clock if field in _CLOCK_ORDER[:4])
-
-
-def _pattern(template: str, run_name: str) -> re.Pattern[str]:
-    """Return a pattern of the names that a template gives in this run, on any number of ranks."""
-    fixed, pieces, seen = template_fields(run_name), [], set()
-    for literal, field, spec, _ in string.Formatter().parse(template):
-        pieces.append(re.escape(literal))
-        if field in ("run_name", "rank"):
-            pieces.append(re.escape(format(fixed[field], spec or "")))
-        elif field is not None:
-            group = "?:" if field in seen or field in fixed else f"?P<{field}>"
-            pieces.append(rf" *({group}[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)")
-            seen.add(field)
-    return re.compile("".join(pieces))
-
-
-def save_as(state: State, location: str, weights_only: bool) -> str:
-    """Write one checkpoint at a path or URL, which may be a template, and return where it went."""
-    contents = snapshot(state, weights_only)
-    folder, name = open_parent(dist.from_rank_zero(lambda: format_name(location, state.run_name, state.timestamp)))
-    contents = store_shards(contents, state, folder, name)
-    dist.from_rank_zero(lambda: commit(contents, folder, name))
-    dist.from_rank_zero(folder.flush)
-    return folder.location(name)

@@ -14,9 +14,9 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,10 +26,12 @@ from composer_core.basics._plain import map_with_paths
 from composer_core.basics.hooks import call_hook
 from composer_core.checkpoint._file import CheckpointError, DamagedCheckpointError
 from composer_core.checkpoint._folder import SHARDS, Folder, LocalFolder, open_folder
+from composer_core.checkpoint._patience import patiently
 from composer_core.engine.parallel import Parallelism
 from composer_core.engine.state import State
 from composer_core.engine.weights import plain_name
 
+_T = TypeVar("_T")
 _Path = tuple[Any, ...]
 _SHARD_FILE = re.compile(rf"(?P<owner>.+)\.[0-9a-f]{{8}}{re.escape(SHARDS)}/[^/]+")
 
@@ -59,11 +61,10 @@ def without_shards(contents: dict[str, Any], parallelism: Parallelism, folder: F
 
 def _store_together(shards: dict[str, Tensor], parallelism: Parallelism, folder: Folder, name: str) -> dict[str, str]:
     """Return the checksums of all ranks' files. If one rank cannot store its own, all raise."""
-    own: dict[str, str] | str
-    try:
-        own = _store_own(shards, parallelism, folder, name)
-    except (OSError, RuntimeError) as error:
-        own = str(error)
+    with tempfile.TemporaryDirectory() as scratch:
+        directory = Path(folder.location(name) if isinstance(folder, LocalFolder) else scratch)
+        files = _or_its_error(lambda: list(parallelism.write_shards(shards, directory)))
+        own = patiently(lambda: _or_its_error(lambda: _store_own(files, directory, folder, name)))
     ranks = dist.all_gather_object(own)
     checksums = {file: checksum for rank in ranks if isinstance(rank, dict) for file, checksum in rank.items()}
     failure = next((rank for rank in ranks if isinstance(rank, str)), None)
@@ -81,14 +82,20 @@ def _sees_all(folder: Folder, name: str, files: Mapping[str, str]) -> bool:
     return not isinstance(folder, LocalFolder) or all(Path(folder.location(name), file).exists() for file in files)
 
 
-def _store_own(shards: dict[str, Tensor], parallelism: Parallelism, folder: Folder, name: str) -> dict[str, str]:
-    if isinstance(folder, LocalFolder):
-        directory = Path(folder.location(name))
-        return {file: _checksum(directory / file) for file in parallelism.write_shards(shards, directory)}
-    with tempfile.TemporaryDirectory() as scratch:
-        checksums = {file: _checksum(Path(scratch, file)) for file in parallelism.write_shards(shards, Path(scratch))}
-        for file in checksums:
-            folder.store(f"{name}/{file}", functools.partial(shutil.move, Path(scratch, file)))  # type: ignore[arg-type]
+def _or_its_error(work: Callable[[], _T]) -> _T | str:
+    try:
+        return work()
+    except (OSError, RuntimeError) as error:
+        return str(error)
+
+
+def _store_own(files: list[str] | str, directory: Path, folder: Folder, name: str) -> dict[str, str] | str:
+    if isinstance(files, str):
+        return files
+    checksums = {file: _checksum(directory / file) for file in files}
+    if not isinstance(folder, LocalFolder):
+        for file in files:
+            folder.store(f"{name}/{file}", functools.partial(shutil.move, directory / file))  # type: ignore[arg-type]
         folder.flush()
     return checksums
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from composer_core.basics import dist
+from composer_core.basics.file_helpers import format_name
 from composer_core.checkpoint._file import CheckpointError, write_file
 from composer_core.checkpoint._folder import Folder, LocalFolder, open_parent
+from composer_core.checkpoint._patience import on_rank_zero
 from composer_core.checkpoint._shards import owner_of, shard_names, without_shards
 from composer_core.engine._claims import resolve
 from composer_core.engine._contents import collect
@@ -34,8 +37,8 @@ def store_shards(contents: dict[str, Any], state: State, folder: Folder, name: s
     return without_shards(contents, state.parallelism, folder, name) if state.parallelism.is_sharded else contents
 
 
-def commit(contents: dict[str, Any], folder: Folder, name: str) -> None:
-    """Write the file that makes a checkpoint exist."""
+def commit(contents: dict[str, Any], folder: Folder, name: str, needed: Collection[str] = ()) -> None:
+    """Write the file that makes a checkpoint exist, and remove its name's earlier shards unless they are ``needed``."""
     shards = shard_names(contents, name)
     try:
         _store_file(contents, folder, name)
@@ -45,7 +48,17 @@ def commit(contents: dict[str, Any], folder: Folder, name: str) -> None:
                 folder.remove(shard)
         raise
     if shards:
-        remove_shards(folder, [name], keep=set(shards))
+        remove_shards(folder, [name], keep={*shards, *needed})
+
+
+def save_as(state: State, location: str, weights_only: bool) -> str:
+    """Write one checkpoint at a path or URL, which may be a template, and return where it went."""
+    contents = snapshot(state, weights_only)
+    folder, name = open_parent(dist.from_rank_zero(lambda: format_name(location, state.run_name, state.timestamp)))
+    contents = store_shards(contents, state, folder, name)
+    on_rank_zero(lambda: commit(contents, folder, name))
+    on_rank_zero(folder.flush)
+    return folder.location(name)
 
 
 def remove_shards(folder: Folder, checkpoints: Collection[str], keep: Collection[str] = ()) -> None:
@@ -56,8 +69,15 @@ def remove_shards(folder: Folder, checkpoints: Collection[str], keep: Collection
 
 
 def _store_file(contents: dict[str, Any], folder: Folder, name: str) -> None:
-    try:
+    with explaining_failure(folder, name):
         folder.store(name, functools.partial(write_file, contents))
+
+
+@contextlib.contextmanager
+def explaining_failure(folder: Folder, name: str) -> Iterator[None]:
+    """Turn the system's error, in a block that stores a file, into one that says what to do."""
+    try:
+        yield
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides a full disk
         raise CheckpointError(

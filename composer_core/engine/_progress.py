@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from composer_core.basics.serializable import Serializable
@@ -16,7 +17,15 @@ class Progress:
 
     def __init__(self) -> None:
         self.waiting: dict[str, Any] = {}
+        self.unsettled: list[Callable[[], None]] = []  # restoring that waits for callbacks to see FIT_START
+        self.fits: Callable[[], list[dict[str, Any]]] = list  # the script's fits so far, for the manifest
+        self.stopper: object = None  # the callback or method that called stop_training()
         self._parts: dict[str, Serializable] = {}
+
+    def settle(self) -> None:
+        """Finish restoring."""
+        while self.unsettled:
+            self.unsettled.pop(0)()
 
     def attach(self, name: str, part: Serializable) -> None:
         """Make ``part`` the one that is saved under ``name``, and give it what was waiting for it."""

@@ -15,13 +15,10 @@ from torch.optim import Optimizer
 
 from composer_core.basics import discovery, dist
 from composer_core.basics._frozen import teachers
-from composer_core.basics._messages import warn
-from composer_core.basics.file_helpers import format_name
 from composer_core.basics.hooks import call_hook
 from composer_core.basics.iter_helpers import ensure_tuple
 from composer_core.basics.reproducibility import MAX_SEED, derive_seed, seed_all
-from composer_core.checkpoint import CheckpointSaver, DamagedCheckpointError
-from composer_core.checkpoint._reading import open_checkpoint
+from composer_core.checkpoint import CheckpointSaver
 from composer_core.checkpoint._restore import Restoration
 from composer_core.engine._engine import Engine
 from composer_core.engine.logger import LoggerDestination
@@ -95,54 +92,6 @@ def saver_from(arguments: Mapping[str, Any]) -> list[CheckpointSaver]:
             raise ValueError("save_best_metric needs a save_folder to keep the best checkpoint in.")
         return []
     return [CheckpointSaver(save_interval=options.pop("interval"), **options)]
-
-
-def find_checkpoint(
-    savers: Sequence[CheckpointSaver], run_name: str | None, autoresume: bool, load_path: Any, **how: Any
-) -> Restoration | None:
-    """Read the run's own last checkpoint or, failing that, the one at ``load_path``."""
-    if autoresume and (contents := _furthest_checkpoint(savers, run_name)) is not None:
-        return Restoration(contents, is_autoresume=True)
-    if load_path is None:
-        return None
-
-    def read() -> dict[str, Any]:
-        is_literal = os.path.exists(load_path)
-        location = load_path if is_literal else format_name(load_path, run_name or "")
-        return open_checkpoint(location, allow_foreign=how["weights_only"])
-
-    return Restoration(dist.from_rank_zero(read), **how)
-
-
-def _furthest_checkpoint(savers: Sequence[CheckpointSaver], run_name: str | None) -> dict[str, Any] | None:
-    """Return the one that got furthest of each saver's last. One that leaves things out is a last resort."""
-    for saver in savers:
-        saver._continues = True
-    usable = [saver for saver in savers if not saver.weights_only]
-    if not usable:
-        raise ValueError("autoresume=True needs a save_folder to resume from, without save_weights_only.")
-    if run_name is None:
-        usable = [one for one in usable if "{run_name" not in one.folder + one.filename + (one.latest_filename or "")]
-    if not usable:
-        raise ValueError("autoresume=True needs a run_name, because the checkpoints' location contains it.")
-    found, damage = [], []
-    for saver in usable:
-        try:
-            if (contents := saver._last_good(run_name or "")) is not None:
-                found.append(((not saver._ignore_keys, _position(contents)), contents))
-        except DamagedCheckpointError as error:
-            damage.append((saver, error))
-    for saver, fault in damage:
-        if not found:
-            raise fault
-        warn(f"Every checkpoint in {saver.folder} is damaged, so the run resumes from another saver's.")
-    return max(found, key=lambda pair: pair[0])[1] if found else None
-
-
-def _position(contents: dict[str, Any]) -> tuple[int, int, int]:
-    saved = contents.get("state", {})
-    clock = saved.get("timestamp", {})
-    return len(saved.get("fits", {}).get("starts", ())), clock.get("batch", 0), clock.get("epoch", 0)
 
 
 def console_loggers(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from composer_core.basics._messages import warn
 from composer_core.basics.serializable import Serializable
 from composer_core.basics.time import Time, Timestamp, TimeUnit
 from composer_core.engine.state import State
+from composer_core.trainer._endings import Stoppers, note_ending
 
 
 class Fits(Serializable):
@@ -19,6 +21,13 @@ class Fits(Serializable):
         self._state = state
         self._starts: list[dict[str, Any]] = []
         self._calls = 0
+        self._reason: str | None = None  # why the present call ended
+        self.stoppers = Stoppers(state)
+
+    @property
+    def index(self) -> int:
+        """Which of the script's fits the present call is, from 0."""
+        return self._calls - 1
 
     def begin(self, duration: Time | None, reset_time: bool, has_new_data: bool) -> bool:
         """Set the clock and the target for a call. Return ``False`` if the checkpoint shows it to be long done."""
@@ -77,8 +86,64 @@ class Fits(Serializable):
             return state.reached(target)
         return bool(state.timestamp.count(target.unit) >= target.value)  # whole epochs end with the data, not its hint
 
+    def go_live(self, data: dict[str, Any] | None, is_resumed: bool) -> dict[str, Any] | None:
+        """Record the present call's target and data, and return the stop that its checkpoint has."""
+        record, self._reason = self._starts[-1], None
+        if is_resumed and data and (before := record.get("data")) and before != data:
+            then, now = before["length"], data["length"]
+            how = "other names, sizes or values" if then == now else f"a length of {now}, and had {then}"
+            warn(
+                f"The training data has changed since this fit began: it has {how}. The epoch under way may repeat or "
+                "miss samples. To end as an unbroken run would, restore the data, or begin anew in another save_folder."
+            )
+        stop: dict[str, Any] | None = record.get("stop")
+        kept = {key: value for key, value in record.items() if key not in ("stop", "ended", "ending")}
+        self._starts[-1] = {**kept, "target": str(self._state.max_duration), "data": data}
+        return stop
+
+    def end(self, is_resumable: bool) -> None:
+        """Record how the present call ended. Every rank calls this."""
+        stop = self.stoppers.record()
+        ending = note_ending(self._state) if is_resumable else None
+        self._reason = "stop" if stop else "target"
+        self._starts[-1] |= {"ended": self._reason, "stop": stop, "ending": ending}
+
+    def fail(self, reason: str) -> None:
+        """Record that the present call raised."""
+        self._reason = self._starts[-1]["ended"] = reason
+
+    def ending(self, index: int) -> dict[str, Any] | None:
+        """Return what an earlier call left besides its last checkpoint, if that is known."""
+        return self._starts[index].get("ending")
+
+    def target(self, index: int) -> str | None:
+        """Return what an earlier call trained for, if that is known."""
+        return self._starts[index].get("target")
+
+    def last_batch(self, index: int) -> int:
+        """Return the batch at which an earlier call ended."""
+        return int((self.ending(index) or self._starts[index + 1])["timestamp"]["batch"])
+
+    def trained_nothing(self, index: int) -> bool:
+        """Whether an earlier call ended where it began."""
+        return bool(self.last_batch(index) == self._starts[index]["timestamp"]["batch"])
+
+    def summary(self) -> list[dict[str, Any]]:
+        """Return the calls as a manifest lists them."""
+        return [
+            {"from_batch": one["timestamp"]["batch"], **{k: one.get(k) for k in ("target", "data", "ended", "stop")}}
+            for one in self._so_far()
+        ]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"starts": self._starts}
+        is_live = self._calls and self._calls == len(self._starts) and self._reason is None
+        if is_live and (stop := self.stoppers.record()):
+            return {"starts": [*self._starts[:-1], {**self._starts[-1], "stop": stop}]}
+        return {"starts": self._so_far()}
+
+    def _so_far(self) -> list[dict[str, Any]]:
+        """A script that is run again has the record of calls that it has yet to make."""
+        return self._starts[: self._calls or None]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._starts = list(state["starts"])

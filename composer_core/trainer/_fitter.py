@@ -11,6 +11,8 @@ from composer_core.basics.data_spec import ensure_data_spec
 from composer_core.basics.iter_helpers import ensure_tuple
 from composer_core.basics.reproducibility import derive_seed
 from composer_core.basics.time import Time, TimeLike, TimeUnit, ensure_time
+from composer_core.checkpoint._fingerprint import data_fingerprint
+from composer_core.checkpoint._patience import on_rank_zero
 from composer_core.checkpoint._restore import Restoration
 from composer_core.data._feed import Feed
 from composer_core.data._opening import open_feed
@@ -28,7 +30,9 @@ from composer_core.trainer._divergence import DivergenceWarner
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, show_loader
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
+from composer_core.trainer._holding import holding_folders, noting_the_ending, savers_of
 from composer_core.trainer._loop import Loop
+from composer_core.trainer._resuming import Resumption
 from composer_core.trainer._schedules import Schedules
 from composer_core.trainer._settings import Settings
 
@@ -84,7 +88,7 @@ class Fitter:
         self.fixed, self._divergence = Fixed(state), DivergenceWarner(state)
         self.fixed.hold("model")
         self._feed: Feed | None = None
-        self._restoration: Restoration | None = None
+        self._resumption: Resumption | None = None
         self._has_new_data = False
         self._configure(options, changed=vars(options))
         state.max_duration = self._stretched(self._first_duration)
@@ -171,18 +175,33 @@ class Fitter:
         extension = self._stretched(None if duration is None else ensure_time(duration, TimeUnit.EPOCH))
         if ratio is not None and self._first_duration is not None:
             state.max_duration = self._stretched(self._first_duration)
-        is_live = self._fits.begin(extension, reset_time, self._has_new_data)
-        self._first_duration, self._has_new_data = None, False
-        if not is_live:
-            return
-        if self._restoration is not None:
-            self._restoration.reapply(state)
-            self._restoration = None
-        self._loop(self._feed).run()
+        with holding_folders(state):
+            if self._resumption is not None:
+                self._resumption.before_fit()
+            is_live = self._fits.begin(extension, reset_time, self._has_new_data)
+            self._first_duration, self._has_new_data = None, False
+            if is_live:
+                self._train(self._feed)
+            elif self._resumption is not None:
+                self._resumption.pass_over_fit()
+
+    def _train(self, feed: Feed) -> None:
+        state, fits, resumption = self._state, self._fits, self._resumption
+        fits.stoppers.meet()
+        if resumption is not None:
+            resumption.go_on()
+        data = on_rank_zero(lambda: data_fingerprint(feed.loader)) if savers_of(state) else None
+        stop = fits.go_live(data, is_resumed=resumption is not None)
+        loop = self._loop(feed)
+        if resumption is not None:
+            resumption.take_up(stop)
+        self._resumption = None
+        with noting_the_ending(state, fits):
+            loop.run()
 
     def _loop(self, feed: Feed) -> Loop:
         state, engine, options, progress = self._state, self._engine, self.options, self._state._progress
-        state.stop_requested = False
+        state.stop_requested, progress.stopper = False, None
         show_loader(state, options.train_dataloader_label, self._spec, feed)
         self.fixed.hold("dataloader_len")
         self._check_length(feed)
@@ -220,6 +239,7 @@ class Fitter:
             )
 
     def resume_fits(self, restoration: Restoration | None) -> None:
-        """Take up the record of the script's earlier calls, once a checkpoint has been applied."""
+        """Take up the record of the script's earlier calls, once ``autoresume`` has applied its checkpoint."""
         self._state._progress.attach("fits", self._fits)
-        self._restoration = restoration if restoration and restoration.is_of_a_later_fit else None
+        self._state._progress.fits = self._fits.summary
+        self._resumption = restoration and Resumption(self._state, restoration, self._fits)

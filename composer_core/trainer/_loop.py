@@ -114,6 +114,7 @@ class Loop:
                 raise
 
     def _take_up_position(self) -> None:
+        self._state._progress.settle()
         self._data.begin()
         if (saved := self._state._progress.waiting.pop("rng", None)) is not None:
             load_rng_state(saved)

@@ -21,7 +21,7 @@ from composer_core.basics.precision import Precision
 from composer_core.basics.reproducibility import deterministic
 from composer_core.basics.time import TimeLike
 from composer_core.checkpoint import CheckpointSaver
-from composer_core.checkpoint._saver import save_as
+from composer_core.checkpoint._writing import save_as
 from composer_core.checkpoint.export import export_state
 from composer_core.engine._engine import Engine
 from composer_core.engine.algorithm import Algorithm
@@ -34,6 +34,7 @@ from composer_core.trainer import _build
 from composer_core.trainer._evaluation import Evaluations, as_evaluators, predict
 from composer_core.trainer._fitter import FitOptions, Fitter
 from composer_core.trainer._modes import switch_to_training
+from composer_core.trainer._resuming import find_checkpoint
 
 
 class Trainer:
@@ -151,7 +152,7 @@ class Trainer:
             callbacks, progress_bar, log_to_console, console_stream, console_log_interval
         )
         self._savers = [callback for callback in callbacks if isinstance(callback, CheckpointSaver)]
-        restoration = _build.find_checkpoint(
+        restoration = find_checkpoint(
             self._savers,
             run_name,
             autoresume,
@@ -196,7 +197,7 @@ class Trainer:
         self.engine.on.before_load()
         if restoration is not None:
             restoration.apply(state)
-        self._fitter.resume_fits(restoration)
+        self._fitter.resume_fits(restoration if restoration and restoration.is_autoresume else None)
         self.engine.on.after_load()
 
         self._mode = deterministic if deterministic_mode else contextlib.nullcontext

@@ -29,7 +29,8 @@ def saving(folder, **options):
 
 def listing(folder):
     """Return the names in a folder, without the random part of the shards'."""
-    return sorted(path.name.split(".")[0] + path.suffix for path in folder.iterdir())
+    paths = [path for path in folder.iterdir() if not path.name.startswith(".run-manifest")]
+    return sorted(path.name.split(".")[0] + path.suffix for path in paths)
 
 
 @pytest.mark.parametrize("fsdp", [{}, SHARDED, {**SHARDED, "data_parallel_replicate_degree": 2}], ids=str)

@@ -76,6 +76,17 @@ def test_an_account_that_may_write_but_not_delete_can_start_and_start_again(gcs)
     assert gcs.requests == ["POST", "DELETE"] * 2
 
 
+def test_such_an_account_trains_on_though_it_cannot_replace_the_manifest(gcs):
+    gcs.status = lambda method: 403 if method == "DELETE" else None
+    folder = open_folder(URL)
+    with pytest.warns(UserWarning, match="may not replace .*manifest"):
+        for contents in (b"first", b"second"):
+            folder.store_bytes("manifest", contents)
+        folder.store("checkpoint", lambda path: path.write_bytes(b"weights"))
+        folder.flush()
+    assert gcs.objects == {"run/manifest": b"first", "run/checkpoint": b"weights"}
+
+
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_refusal_is_final_and_names_the_credentials(gcs, status):
     gcs.status, folder = lambda method: status, open_folder(URL)

@@ -12,6 +12,7 @@ from composer.testing import Task
 from composer.utils.checkpoint import CheckpointError, read_checkpoint
 from composer.utils.object_store import open_folder
 
+MANIFEST = ".run-manifest.json"
 TASK = Task(
     lambda: ComposerClassifier(torch.nn.Linear(4, 3), num_classes=3),
     lambda: [(torch.randn(4), index % 3) for index in range(24)],
@@ -57,13 +58,25 @@ def test_autoresume_works_from_the_store_alone_and_old_checkpoints_are_pruned(ur
     resumed.fit()
     assert_unbroken(resumed)
     assert resumed.saved_checkpoints == [f"{url}/ep1-ba4-rank0.pt", f"{url}/ep1-ba6-rank0.pt"]
-    assert open_folder(url).names() == ["ep1-ba4-rank0.pt", "ep1-ba6-rank0.pt"]
+    assert sorted(open_folder(url).names()) == [MANIFEST, "ep1-ba4-rank0.pt", "ep1-ba6-rank0.pt"]
 
 
 def test_keeping_none_leaves_all_in_the_store_and_none_on_this_machine(url, staging):
     fit(url, max_duration="4ba", save_num_checkpoints_to_keep=0)
-    assert open_folder(url).names() == ["ep0-ba2-rank0.pt", "ep1-ba4-rank0.pt"]
+    assert sorted(open_folder(url).names()) == [MANIFEST, "ep0-ba2-rank0.pt", "ep1-ba4-rank0.pt"]
     assert not list(staging.glob("composer-*"))
+
+
+def test_a_script_of_two_fits_gets_the_end_of_the_first_back_from_the_store(url):
+    def script():
+        trainer = fit(url, max_duration="3ba", save_num_checkpoints_to_keep=1)
+        between = trainer.state.model.module.weight.detach().clone()
+        trainer.fit(duration="4ba")
+        trainer.close()
+        return between, trainer.state.model.module.weight
+
+    torch.testing.assert_close(script(), script(), rtol=0, atol=0)
+    assert sorted(open_folder(url).names()) == [MANIFEST, "ep1-ba3-rank0.pt", "ep2-ba7-rank0.pt"]
 
 
 def test_load_path_takes_a_file_or_the_latest_link(url):
@@ -100,14 +113,20 @@ def test_training_goes_on_through_an_outage_and_the_retries_draw_nothing(s3, mon
     watched = random.getstate()
     assert_unbroken(trainer)
     assert random.getstate() == watched
-    assert s3.objects() == ["ep0-ba2-rank0.pt", "ep1-ba4-rank0.pt", "ep1-ba6-rank0.pt", "latest-rank0.pt.symlink"]
+    assert s3.objects() == [
+        MANIFEST,
+        "ep0-ba2-rank0.pt",
+        "ep1-ba4-rank0.pt",
+        "ep1-ba6-rank0.pt",
+        "latest-rank0.pt.symlink",
+    ]
 
 
 def test_after_a_failed_upload_nothing_is_linked_or_pruned_and_the_file_is_kept(s3, staging):
     s3.refuses = lambda method, path: method == "PUT" and "ba4" in path
     with pytest.raises(CheckpointError, match=r"Gave up on .*ba4.*kept on this machine: .*ep1-ba4-rank0.pt"):
         fit(s3.url, save_num_checkpoints_to_keep=1)
-    assert s3.objects() == ["ep0-ba2-rank0.pt", "latest-rank0.pt.symlink"]
+    assert s3.objects() == [MANIFEST, "ep0-ba2-rank0.pt", "latest-rank0.pt.symlink"]
     assert read_checkpoint(next(staging.glob("*/ep1-ba4-rank0.pt")))["state"]["timestamp"]["batch"] == 4
     s3.refuses = lambda method, path: False
     assert_unbroken(fit(s3.url))

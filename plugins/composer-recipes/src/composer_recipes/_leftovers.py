@@ -1,39 +1,23 @@
-"""Find an earlier run's checkpoints and traces by their names, so that replacing it spares the user's other files."""
+"""Find an earlier run's checkpoints and traces, so that replacing it spares the user's other files."""
 
 import re
-import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from composer_core.checkpoint import CheckpointSaver, Folder, open_folder
-from composer_core.file_helpers import format_name, template_fields
+from composer_core.file_helpers import format_name
 
 Leftover = tuple[Folder, str]
 
-_BEST = "best-rank{rank}.pt"
-_COMPANIONS = r"(\.damaged|\.[0-9a-f]{8}\.shards/[^/]+)?"
 _TRACES = r"(merged_trace|ep\d+-ba\d+-rank\d+)(-\d+)?\.json"
-_NUMBER = r" *[0-9]+(\.[0-9]+)?(e-?[0-9]+)?"
 
 
 def leftovers(output: Path, savers: Sequence[CheckpointSaver], run_name: str) -> list[Leftover]:
-    """Return the files that ``savers`` could have written, and those in the output's own two folders."""
-    found = _matching(str(output / "traces"), _TRACES)
-    places = [(format_name(saver.folder, run_name), saver) for saver in savers]
-    for location, saver in [*places, (str(output / "checkpoints"), CheckpointSaver())]:
-        templates = filter(None, (saver.filename, saver.latest_filename, _BEST))
-        found += _matching(location, f"({_any_of(templates, run_name)}){_COMPANIONS}")
+    """Return the files of the runs in the folders of ``savers``, and those in the output's own two folders."""
+    traces = open_folder(output / "traces")
+    found = [(traces, name) for name in traces.names() if re.fullmatch(_TRACES, name)]
+    default = CheckpointSaver(str(output / "checkpoints").replace("{", "{{").replace("}", "}}"))
+    for saver in (*savers, default):
+        folder = open_folder(format_name(saver.folder, run_name))
+        found += [(folder, name) for name in saver.existing_files(run_name)]
     return found
-
-
-def _matching(location: str, pattern: str) -> list[Leftover]:
-    folder = open_folder(location)
-    return [(folder, name) for name in folder.names() if re.fullmatch(pattern, name)]
-
-
-def _any_of(templates: Iterable[str], run_name: str) -> str:
-    fields = {None: "", "run_name": re.escape(template_fields(run_name)["run_name"])}
-    return "|".join(
-        "".join(re.escape(text) + fields.get(field, _NUMBER) for text, field, _, _ in string.Formatter().parse(one))
-        for one in templates
-    )

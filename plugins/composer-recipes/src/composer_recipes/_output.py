@@ -11,7 +11,7 @@ from typing import Any
 from composer_core import dist
 from composer_core.callback import Callback
 from composer_core.checkpoint import CheckpointSaver
-from composer_core.file_helpers import format_name
+from composer_core.file_helpers import format_name, written_whole
 from composer_core.logger import Logger
 from composer_core.state import State
 from composer_recipes._building import join_ranks, resolve
@@ -52,10 +52,8 @@ class Output(Callback):
         return dist.from_rank_zero(lambda: not (self.folder / SUMMARY).exists())
 
     def write(self, name: str, text: str) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial = (self.folder / name).with_suffix(".partial")
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.folder / name)
+        with written_whole(self.folder / name) as partial:
+            partial.write_text(text, encoding="utf-8")
 
     def withdraw(self, state: State) -> None:
         """After a failure, free the folder for the corrected command if there is nothing to resume or to lose."""

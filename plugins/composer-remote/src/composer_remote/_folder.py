@@ -81,6 +81,19 @@ class RemoteFolder(Folder):
                 raise
             self._queue(_Change(name, functools.partial(self._store.upload, name, path), path))
 
+    def store_bytes(self, name: str, contents: bytes) -> None:
+        """Upload a small record in the background. It takes no checkpoint's place in the temporary folder."""
+
+        def write() -> None:
+            try:
+                self._store.write(name, contents)
+            except PermissionError:  # on GCS, replacing needs the right to delete; the checkpoints matter more
+                if not self._store.exists(name):
+                    raise
+                warnings.warn(f"This account may not replace {self.location(name)}, which is now stale.", stacklevel=1)
+
+        self._queue(_Change(name, write))
+
     def link(self, alias: str, name: str) -> None:
         """Write ``<alias>.symlink``, which holds the file's relative name."""
         target = posixpath.relpath(name, posixpath.dirname(alias) or ".")
