@@ -43,7 +43,7 @@ class _PackedSequences(BatchType):
         is_sorted = value.sorted_indices is None and isinstance(rows, slice)
         return rnn.pack_padded_sequence(padded[rows], lengths[rows], batch_first=True, enforce_sorted=is_sorted)
 
-    def map_tensors(self, function: Callable[[Tensor], Any], value: rnn.PackedSequence) -> rnn.PackedSequence:
+    def map_tensors(self, function: Callable[[Tensor], Any], value: Any) -> Any:
         data, *orders = (None if one is None else function(one) for one in (value.data, *value[2:]))
         return value._make((data, value.batch_sizes, *orders))  # torch needs the sizes on the host
 

@@ -20,8 +20,17 @@ from torch import Tensor
 from composer_core.basics._batch_types import PLAIN, BatchType, batch_types, rows_of_tensor
 
 __all__ = [
-    *("BatchType", "Rows", "copy_containers", "count_samples", "get_field", "map_tensors", "replace_field"),
-    *("select_rows", "split_batch", "tensors_in"),
+    "BatchType",
+    "Key",
+    "Rows",
+    "copy_containers",
+    "count_samples",
+    "get_field",
+    "map_tensors",
+    "replace_field",
+    "select_rows",
+    "split_batch",
+    "tensors_in",
 ]
 
 Key = int | str | slice | Callable[..., Any] | tuple[Callable[..., Any], Callable[..., Any]]
@@ -62,7 +71,7 @@ def _rebuild(node: Any, fields: dict[Any, Any]) -> Any:
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
     """Return ``batch`` with ``function`` applied to each of its tensors."""
-    kind = type(batch)
+    kind: type = type(batch)
     if kind is Tensor:
         return function(batch)
     if kind is tuple or kind is list:
@@ -99,8 +108,9 @@ def _is_array(node: Any) -> bool:
 
 def _known(node: Any, dicts_too: bool = False) -> tuple[BatchType, int] | None:
     """Return the :class:`BatchType` that counts ``node``, with its count."""
-    if type(node) not in PLAIN or (dicts_too and type(node) is dict):
-        for known in batch_types(type(node)):
+    kind: type = type(node)
+    if kind not in PLAIN or (dicts_too and kind is dict):
+        for known in batch_types(kind):
             if (count := known.count(node)) is not None:
                 return known, count
     return None

@@ -50,13 +50,13 @@ class Items:
 
 def _packed(block: list[Any]) -> tuple[Any, Any]:
     """Return a function and its argument, which give back ``block`` with each item's own type."""
-    kind, *others = set(map(type, block)) or {None}
+    kind, *others = set(map(type, block)) or {object}
     if not others and kind in (list, tuple):
         parts = _packed(list(itertools.chain.from_iterable(block))), _packed(list(map(len, block)))
         return functools.partial(_cut, kind), parts
     if not others and kind is Tensor and {(one.shape, one.dtype) for one in block} == {((), block[0].dtype)}:
         return iter, torch.stack(block)
-    if not others and kind is not None and issubclass(kind, np.integer):
+    if not others and issubclass(kind, np.integer):
         return iter, np.array(block)
     if not others and kind is int and (array := np.array(block)).dtype.kind == "i":
         return np.ndarray.tolist, array.astype(np.min_scalar_type(array.max())) if array.min() >= 0 else array

@@ -1,3 +1,7 @@
+import sys
+from collections import UserDict
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -6,7 +10,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from transformers import DataCollatorWithFlattening, PreTrainedTokenizerFast
 
-from composer_core.batches import count_samples, map_tensors, select_rows, split_batch
+from composer_core.batches import count_samples, map_tensors, replace_field, select_rows, split_batch
 
 TEXTS = ["a", "b c", "d e f", "a b c d", "f e"]
 DOCUMENTS = [{"input_ids": list(range(length, 2 * length))} for length in (3, 6, 4, 5, 2)]
@@ -72,3 +76,60 @@ def test_a_table_is_split_with_the_tensors_beside_it():
     table = pd.DataFrame({"name": list("abcd")}, index=[7, 5, 3, 1])
     rows, column, labels = split_batch((table, table["name"], torch.arange(4)), 3)[1]
     assert rows.to_dict() == {"name": {1: "d"}} and column.tolist() == ["d"] and labels.tolist() == [3]
+
+
+class TensorDict(UserDict):
+    """The protocol of tensordict's class: it is indexed by key or by row, and has batch dimensions of its own."""
+
+    def __init__(self, fields, batch_size=()):
+        self.data, self.batch_size = fields, batch_size
+
+    def __getitem__(self, key):
+        if isinstance(key, str):
+            return self.data[key]
+        return TensorDict({name: one[key] for name, one in self.items()}, torch.empty(self.batch_size)[key].shape)
+
+    def apply(self, function, device, filter_empty):
+        return TensorDict({name: function(one) for name, one in self.items()}, self.batch_size)
+
+
+def test_a_tensor_dict_keeps_its_batch_dimensions(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensordict", SimpleNamespace(TensorDictBase=TensorDict))
+    batch = TensorDict({"steps": torch.arange(12).view(4, 3)}, (4, 3))
+    last = split_batch(batch, 3)[1]
+    assert last.batch_size == (1, 3) and last["steps"].tolist() == [[9, 10, 11]]
+    changed = replace_field(batch, "steps", torch.zeros(4, 3))
+    assert changed.batch_size == (4, 3) and not changed["steps"].any() and batch["steps"].any()
+
+
+class Graphs:
+    """The protocol of PyTorch Geometric's Batch, for graphs that are only nodes. Its ``apply`` works in place."""
+
+    def __init__(self, graphs, follow_batch):
+        self.x, self.sizes, self.num_graphs = torch.cat(graphs), list(map(len, graphs)), len(graphs)
+        self.followed = follow_batch
+
+    @classmethod
+    def from_data_list(cls, graphs, follow_batch):
+        return cls(graphs, follow_batch)
+
+    def keys(self):
+        return ["x", "batch", *(f"{name}_batch" for name in self.followed)]
+
+    def index_select(self, rows):
+        return self.x.split(self.sizes)[rows]
+
+    def apply(self, function):
+        self.x = function(self.x)
+        return self
+
+
+def test_joined_graphs_are_counted_and_split_by_graph_and_moved_as_a_copy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", SimpleNamespace(Batch=Graphs))
+    batch = Graphs(torch.arange(6).split([1, 3, 2]), ["x"])
+    assert count_samples(batch) == 3
+    assert [(part.x.tolist(), part.followed) for part in split_batch(batch, 2)] == [
+        ([0, 1, 2, 3], ["x"]),
+        ([4, 5], ["x"]),
+    ]
+    assert map_tensors(torch.neg, batch).x[1] == -1 and batch.x[1] == 1

@@ -115,7 +115,7 @@ class _Flattened(BatchType):
                 part[key] = field.new_tensor(range(len(spans))).repeat_interleave(field.new_tensor(lengths))[None]
             elif isinstance(field, Tensor) and field.shape[:2] == (1, bounds[-1]):
                 part[key] = torch.cat([field[:, start:end] for start, end in spans], dim=1)
-            elif isinstance(field, (list, tuple)) or getattr(field, "ndim", 0):
+            elif isinstance(field, (list, tuple)) or getattr(field, "shape", None):
                 if len(field) != len(every):
                     raise _cannot_split(f"{key!r} has neither an item for each token nor one for each sequence")
                 part[key] = select_rows(Rows(field) if isinstance(field, list) else field, _indices(rows))
