@@ -252,6 +252,22 @@ def test_lazy_layers_train_to_the_same_weights_with_whatever_copies_them(argumen
     assert len(model.unused._forward_pre_hooks) == len(plain.unused._forward_pre_hooks)
 
 
+def test_a_checkpoint_with_a_lazy_layer_that_has_not_run_is_plain_data_and_loads(tmp_path):
+    model, loaded = lazy(), lazy()
+    path = fit(model).save_checkpoint(tmp_path / "lazy.pt")
+    assert "unused.weight" not in torch.load(path, weights_only=True)["state"]["model"]
+    trainer(loaded, load_path=path)
+    assert_close(loaded.net.state_dict(), model.net.state_dict())
+
+
+def test_loading_different_weights_into_tied_ones_warns(tmp_path):
+    untied, tied = (Net(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))) for _ in range(2))
+    tied.net[1].weight = tied.net[0].weight
+    trainer(tied, load_path=trainer(tied).save_checkpoint(tmp_path / "tied.pt"))
+    with pytest.warns(UserWarning, match="ties net.1.weight to net.0.weight.*are lost"):
+        trainer(tied, load_path=trainer(untied).save_checkpoint(tmp_path / "untied.pt"), load_weights_only=True)
+
+
 def test_a_skipped_first_batch_leaves_no_trace_in_a_lazy_batch_norm():
     plain, model = lazy(), lazy()
     with pytest.warns(UserWarning, match="not finite"):

@@ -17,7 +17,8 @@ def load_weights(model: nn.Module, saved: dict[str, Any], ignored: Collection[st
     """Load the weights by their plain names, or say what differs."""
     own = model.state_dict()
     name_of = {plain_name(name): name for name in own}
-    missing = [name for name in name_of if name not in saved and name not in ignored]
+    sized = [name for name in name_of if not nn.parameter.is_lazy(own[name_of[name]])]
+    missing = [name for name in sized if name not in saved and name not in ignored]
     unexpected = [name for name in saved if name not in name_of]
     if missing or unexpected:
         mismatch = f"The checkpoint lacks {_some(missing)} of the model's weights, and has {_some(unexpected)} extra."
@@ -28,6 +29,7 @@ def load_weights(model: nn.Module, saved: dict[str, Any], ignored: Collection[st
     parameters = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     if any(name in parameters for name in _other_shapes(own, saved)):
         raise _shape_error(own, saved)
+    _warn_of_untied_weights(model, saved)
     weights: Any = OrderedDict((name_of[name], value) for name, value in saved.items() if name in name_of)
     weights._metadata = getattr(own, "_metadata", {})  # without it, layers take the weights for an old torch's
     try:
@@ -36,6 +38,19 @@ def load_weights(model: nn.Module, saved: dict[str, Any], ignored: Collection[st
         if not _other_shapes(model.state_dict(), saved):
             raise
         raise _shape_error(model.state_dict(), saved) from error
+
+
+def _warn_of_untied_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    first_names: dict[Tensor, str] = {}
+    for place, parameter in model.named_parameters(remove_duplicate=False):
+        if type(saved.get(name := plain_name(place))) is Tensor:
+            first = first_names.setdefault(parameter, name)
+            if name != first and not saved[name].equal(saved[first]):
+                warn(
+                    f"The model ties {name} to {first}, and the checkpoint has different weights for them, so those of "
+                    f"{first} are lost. Build the model without the tie, or name one of them in load_ignore_keys."
+                )
+                return
 
 
 def _other_shapes(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

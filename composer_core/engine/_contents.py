@@ -29,8 +29,9 @@ def surgery_record(algorithm: Any) -> dict[str, Any]:
 def collect(state: _State, weights_only: bool = False) -> dict[str, Any]:
     """Return a checkpoint's contents, which share their tensors with the run. Every rank must call this."""
     spared = {"spared": state._teachers} if state._teachers else {}
+    weights = state.model.state_dict().items()  # a lazy layer that has not run has none yet
     saved: dict[str, Any] = {
-        "model": {plain_name(name): value for name, value in state.model.state_dict().items()},
+        "model": {plain_name(name): value for name, value in weights if not nn.parameter.is_lazy(value)},
         "surgery": [surgery_record(one) | spared for one in state.algorithms if one.required_on_load()],
         "weight_sets": state.weight_sets,
         "eval_weights": state.eval_weights,

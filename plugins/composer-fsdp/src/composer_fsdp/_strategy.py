@@ -144,7 +144,8 @@ class FullySharded(Unsharded):
         if not all(isinstance(parameter, DTensor) for parameter in state.model.parameters()):
             raise RuntimeError(
                 "FSDP saw no backward pass through the model's outputs. Return tensors from forward(), bare or in "
-                "tuples, lists or dicts, and compute the loss from them."
+                "tuples, lists or dicts, and compute the loss from them. Or a layer was added after the model was "
+                "sharded: add it before you build the Trainer."
             )
 
     @contextlib.contextmanager
