@@ -75,7 +75,7 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
     if kind is Tensor:
         return function(batch)
     if kind is tuple or kind is list:
-        return kind([map_tensors(function, item) for item in batch])
+        return kind([function(item) if type(item) is Tensor else map_tensors(function, item) for item in batch])
     if kind not in PLAIN and not torch.compiler.is_dynamo_compiling():
         for known in batch_types(kind):
             if (mapped := known.map_tensors(function, batch)) is not NotImplemented:

@@ -51,5 +51,5 @@ class MulticlassAccuracy(classification.MulticlassAccuracy):
             )
         scored = target.long().ne(cast(int, self.ignore_index))
         right = (((preds.argmax(dim=1) if preds.ndim > target.ndim else preds) == target) & scored).sum()
-        self.tp += right  # type: ignore[operator]
-        self.fn += scored.sum() - right  # type: ignore[operator]
+        self.tp.add_(right)  # type: ignore[union-attr]
+        self.fn.add_(scored.sum() - right)  # type: ignore[union-attr]

@@ -48,12 +48,13 @@ class TrainingData:
         state.sample_indices = fetched.indices
         indices = fetched.indices if self.feed.gives_sample_indices else None
         if not self._is_shaped:
-            return Microbatch(spec._transformed(fetched.batch), spec, state.model, None, indices, fetched.is_filler)
+            batch = fetched.batch if spec.batch_transforms is None else spec._transformed(fetched.batch)
+            return Microbatch(batch, spec, state.model, None, indices, fetched.is_filler)
         self._fetched = fetched
         shaped = self._shape_batch(Microbatch(None, spec, state.model, None, indices, fetched.is_filler))
         if not isinstance(shaped, Microbatch) or shaped.batch is None:
             raise TypeError("shape_batch must return proceed(microbatch), or microbatch.reshaped(batch).")
-        return shaped
+        return shaped._holding(shaped.batch, shaped.targets)  # a claimant may keep its own
 
     def _load(self, microbatch: Microbatch) -> Microbatch:
         """The default of the stage ``shape_batch``."""

@@ -54,8 +54,7 @@ class _Plugin:
         setattr(self, event.value, step)
 
 
-def _nothing() -> None:
-    pass
+_nothing: Callable[[], None] = type(None)  # the cheapest call that Python has, and a step makes a dozen
 
 
 class Engine:

@@ -138,6 +138,9 @@ class Microbatch:
         """Return up to ``parts`` pieces, with fillers so that all ranks have as many. Call it on every rank."""
         return even_out(self.split(math.ceil(self._spec.get_num_samples_in_batch(self.batch) / parts)))
 
+    def _count(self) -> tuple[int, int]:
+        return self._spec.count(self.batch) if self._counts is None else (int(self.samples), self.tokens)
+
     def _holding(self, batch: Any, targets: Targets | None) -> Microbatch:
         """Return this microbatch after an edit of its batch or its targets."""
         edited = Microbatch(batch, self._spec, self._model, targets, self._indices, self.is_filler)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from composer_core.basics.data_spec import DataSpec
 from composer_core.basics.reproducibility import seed_context
 from composer_core.engine._claims import claims_on, resolve
 from composer_core.engine._engine import Engine
+from composer_core.engine._parallelism import Parallelism
 from composer_core.engine.event import Event
 from composer_core.engine.model import ComposerModel
 from composer_core.engine.stages import Microbatch
@@ -45,8 +47,11 @@ class Passes:
         self._weigh_loss = resolve(state, "weigh_loss", operator.attrgetter("scored"))
         self._reached_default = self._may_bypass = False
         counts_terms = type(state.model).loss_denominator is not ComposerModel.loss_denominator
-        self._may_score_nothing = counts_terms or bool(claims_on(state, "weigh_loss"))
         self._is_on_host = state.device.torch_device.type == "cpu"
+        # On the host a loss over nothing shows itself as NaN. Elsewhere that cannot be read, so it is foreseen.
+        self._foresees = not self._is_on_host and (counts_terms or bool(claims_on(state, "weigh_loss")))
+        is_alone = type(state.parallelism) is Parallelism
+        self._loss_in_parallel = self._loss if is_alone else functools.partial(state.parallelism.forward, self._loss)
         self._share_check = ShareCheck() if self._is_on_host and not claims_on(state, "weigh_loss") else None
         warn_of_half_weights(state.optimizers)
         self.metrics = MetricSet(state, is_train=True)
@@ -59,32 +64,47 @@ class Passes:
 
         Each of the losses in ``names`` trains the optimizer of its name. If there are none, the total trains them all.
         """
-        state, transform, shares = self._state, self._spec.microbatch_transforms, self._shares(microbatches)
+        state, shares = self._state, self._shares(microbatches)
         sums: dict[str, Tensor] = {}
         for index, microbatch in enumerate(microbatches):
             state.microbatch = microbatch
-            if transform is not None:
-                state.batch = transform(state.batch)
-            on = self._on = self._engine.on if watched and not microbatch.is_filler else self._engine.on_algorithms
+            self._on = self._engine.on if watched and not microbatch.is_filler else self._engine.on_algorithms
             with self._parallelism.exchange(is_last=index == len(microbatches) - 1):
-                state.loss = self._parallelism.forward(self._loss)
-                on.before_backward()
-                losses = named_losses(state.loss)
-                if shares[index] is not None or (self._is_on_host and math.isnan(losses["total"].item())):
-                    losses = self._weighted(losses, shares[index], microbatch, is_first=index == 0)
-                self._backward(losses, names, scale * self._ranks)  # the exchange takes the ranks' mean
-                on.after_backward()
-            if self.metrics.metrics and on is self._engine.on:
-                self._score()
+                # The exchange takes the ranks' mean.
+                losses = self._pass(microbatch, names, scale * self._ranks, shares[index], index == 0)
             for name, loss in losses.items():
-                sums[name] = widened(sums[name]) + loss.detach() if name in sums else loss.detach()
+                sums[name] = widened(sums[name]) + loss if name in sums else loss
         return sums
+
+    def run_alone(self, microbatch: Microbatch, names: Sequence[str]) -> dict[str, Tensor]:
+        """Do what :meth:`run` does at less cost, for ``state.microbatch`` in one pass on one rank."""
+        self._on = self._engine.on
+        return self._pass(microbatch, names, 1, self._lone_share(microbatch) if self._foresees else None, True)
+
+    def _pass(
+        self, microbatch: Microbatch, names: Sequence[str], factor: float, share: Weight | None, is_first: bool
+    ) -> dict[str, Tensor]:
+        state, on = self._state, self._on
+        if self._spec.microbatch_transforms is not None:
+            state.batch = self._spec.microbatch_transforms(state.batch)
+        state.loss = self._loss_in_parallel()
+        on.before_backward()
+        losses = named_losses(state.loss)
+        if share is not None or (self._is_on_host and math.isnan(losses["total"].item())):
+            losses = self._weighted(losses, share, microbatch, is_first)
+        if names:
+            self._backward_by_name(losses, names, factor)
+        else:
+            (losses["total"] if factor == 1 else losses["total"] * factor).backward()
+        on.after_backward()
+        if self.metrics.metrics and on is self._engine.on:
+            self._score()
+        return dict(zip(losses, map(Tensor.detach, losses.values()), strict=True))
 
     def _shares(self, microbatches: Sequence[Microbatch]) -> Sequence[Weight | None]:
         """Return each microbatch's share of the update. A lone one has none, and is never rescaled."""
         if len(microbatches) == 1 and self._ranks == 1:
-            # On the host a loss over nothing shows itself as NaN. Elsewhere that cannot be read, so it is foreseen.
-            return (self._lone_share(microbatches[0]) if self._may_score_nothing and not self._is_on_host else None,)
+            return (self._lone_share(microbatches[0]) if self._foresees else None,)
         return shares_of_update(self._state, [0 if one.is_filler else self._weigh_loss(one) for one in microbatches])
 
     def _weighted(
@@ -134,10 +154,7 @@ class Passes:
             self._may_bypass = True
         return loss
 
-    def _backward(self, losses: dict[str, Tensor], names: Sequence[str], factor: float) -> None:
-        if not names:
-            (losses["total"] if factor == 1 else losses["total"] * factor).backward()
-            return
+    def _backward_by_name(self, losses: dict[str, Tensor], names: Sequence[str], factor: float) -> None:
         if missing := set(names) - losses.keys():
             raise ValueError(
                 f"The optimizers are named {list(self._state.named_optimizers)}, so loss() must return a dict with "
@@ -148,13 +165,17 @@ class Passes:
             if trained := [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]:
                 (losses[name] * factor).backward(inputs=trained, retain_graph=name != names[-1])
 
-    @torch.no_grad()
     def _update_metrics(self) -> None:
         state, outputs = self._state, map_tensors(Tensor.detach, self._state.outputs)
         if outputs is None and self._claims:
             return
         if type(state.model).eval_forward is not ComposerModel.eval_forward:
             # It may run the model again, which must leave no trace.
-            with seed_context(), eval_mode(state.model), state.device.precision_context(state.precision):
+            with (
+                torch.no_grad(),
+                seed_context(),
+                eval_mode(state.model),
+                state.device.precision_context(state.precision),
+            ):
                 outputs = state.model.eval_forward(state.batch, outputs)
         self.metrics.update(state.batch, outputs)

@@ -21,6 +21,7 @@ from composer_core.engine._claims import claims_on
 from composer_core.engine._engine import Engine
 from composer_core.engine._lone_samples import Splitter
 from composer_core.engine._microbatch import even_out
+from composer_core.engine._parallelism import Parallelism
 from composer_core.engine.event import Event
 from composer_core.engine.stages import Update
 from composer_core.step._losses import shaped_like
@@ -65,6 +66,7 @@ class Updater:
         self._is_distributed = dist.get_world_size() > 1
         shares_buffers = self._is_distributed and not state.parallelism._leaves_buffers
         self._shared_buffers = _buffers_that_training_reads(state.model) if shares_buffers else []
+        self._is_plain = type(state.parallelism) is Parallelism and not (self._is_distributed or self._checks)
         self._before: Snapshot | None = None
         self._overflowed = False
 
@@ -72,7 +74,14 @@ class Updater:
         """Leave the update's gradient on the parameters, and return its losses over all microbatches and ranks."""
         state, self._update, self._overflowed = self._state, update, False
         self._before = Snapshot(state.model, self._listeners) if update.repeatable or self._always_repeatable else None
-        state.losses = self._gradients(watched=True)
+        is_whole = state.device_train_microbatch_size is None and not update.microbatch.is_filler
+        if self._is_plain and is_whole and self._before is None:
+            self._clear_gradients()
+            self._microbatching.size, state.microbatch = None, update.microbatch
+            state.losses = self._passes.run_alone(update.microbatch, update.names or self._all_names)
+            state.microbatch = update.microbatch
+        else:
+            state.losses = self._gradients(watched=True)
         state.loss = shaped_like(state.loss, state.losses)
         return state.losses
 
@@ -148,7 +157,7 @@ class Updater:
             self._passes.metrics.reset()
 
     def _clear_gradients(self) -> None:
-        for optimizer in self._state.optimizers:
+        for optimizer in self._state._optimizers:
             if type(optimizer).zero_grad is not Optimizer.zero_grad:
                 optimizer.zero_grad()
                 continue
@@ -156,12 +165,9 @@ class Updater:
                 for parameter in group["params"]:
                     parameter.grad = None
 
-    def _optimizers(self) -> list[Optimizer]:
-        state, names = self._state, self._update.names
-        return state.optimizers if names is None else [state.named_optimizers[name] for name in names]
-
     def _step_optimizers_now(self) -> None:
-        for optimizer in self._optimizers():
+        state, names = self._state, self._update.names
+        for optimizer in state._optimizers if names is None else [state.named_optimizers[name] for name in names]:
             if optimizer in self._take_closures:
                 optimizer.step(self._recompute)  # type: ignore[arg-type]  # torch says float, and passes tensors itself
             else:

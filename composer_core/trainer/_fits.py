@@ -80,11 +80,12 @@ class Fits(Serializable):
 
     def target_is_reached(self) -> bool:
         """Whether the present call has trained for long enough."""
-        state, target = self._state, self._state.max_duration
+        state, target = self._state, self._state._max_duration
         assert target is not None
-        if target.unit is TimeUnit.EPOCH and not isinstance(target.value, int):
+        unit, value = target._unit, target._value  # not through the properties: this is asked at every step
+        if type(value) is not int and unit is TimeUnit.EPOCH:
             return state.reached(target)
-        return bool(state.timestamp.count(target.unit) >= target.value)  # whole epochs end with the data, not its hint
+        return bool(state.timestamp.count(unit) >= value)  # whole epochs end with the data, not its hint
 
     def go_live(self, data: dict[str, Any] | None, is_resumed: bool) -> dict[str, Any] | None:
         """Record the present call's target and data, and return the stop that its checkpoint has."""

@@ -85,9 +85,7 @@ class Loop:
         while not self._should_stop():
             if (batch := self._fetch(batches)) is None:
                 return True
-            samples, tokens = (0, 0) if batch.is_filler else self._count(batch)
-            state.microbatch = batch
-            state.batch = state.device.batch_to_device(batch.batch)
+            samples, tokens = self._take_up(batch)
             self._schedules.before_batch()
             on.after_dataloader()
             on.batch_start()
@@ -142,13 +140,16 @@ class Loop:
             self._on.before_dataloader()
         return self._data.shape(fetched)
 
-    def _count(self, batch: Microbatch) -> tuple[int, int]:
-        samples, tokens = int(batch.samples), batch.tokens
-        if self._counts_tokens and not tokens and self._batch_in_epoch == 0:
+    def _take_up(self, batch: Microbatch) -> tuple[int, int]:
+        """Count the samples and tokens while reading them is free, and then put the batch on the device."""
+        samples, tokens = (0, 0) if batch.is_filler else batch._count()
+        if self._counts_tokens and not (tokens or batch.is_filler) and self._batch_in_epoch == 0:
             raise ValueError(
                 "max_duration is in tokens, and the batch has no input_ids to count. Pass "
                 "DataSpec(dataloader, get_num_tokens_in_batch=...)."
             )
+        batch.batch = self._state.device.batch_to_device(batch.batch)  # no one else has this Microbatch yet
+        self._state.microbatch = batch
         return samples, tokens
 
     def _log_batch(self, is_filler: bool) -> None:

@@ -26,6 +26,10 @@ class DeviceCPU(Device):
         super().__init__()
         keep_freed_memory()
 
+    def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor on the CPU."""
+        return tensor if tensor.is_cpu else tensor.cpu()
+
     def fastest_precision(self) -> Precision:
         """Return ``amp_bf16`` where Linux lists instructions for it. Elsewhere it is emulated, and slower."""
         flags = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
