@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from composer import Callback
 from composer.algorithms import EMA
 from composer.callbacks import BackgroundSaving, CheckpointSaver
+from composer.loggers import FileLogger, InMemoryLogger
 from composer.models import ComposerClassifier
 from composer_core.checkpoint import read_checkpoint
 from composer_core.testing import on_ranks
@@ -131,7 +133,7 @@ def test_a_layer_that_is_added_between_two_fits_resumes(check_resumes):
         run.fit(duration="5ba")
         return run
 
-    with pytest.warns(UserWarning, match="holds the end of the first fit"):
+    with pytest.warns(UserWarning, match="holds the first fit's weights"):
         check_resumes(script, 5, 7)
 
 
@@ -164,6 +166,32 @@ def test_a_checkpoint_saved_between_two_fits_is_the_same_when_the_script_is_run_
     first, again = script(), script()
     torch.testing.assert_close(again[0], first[0], rtol=0, atol=0)
     assert again[1] == first[1]
+
+
+def test_the_code_after_a_finished_fit_sees_its_scheduler_and_logs_nothing_twice(tiny, tmp_path):
+    def script(folder, crash_at=-1):
+        memory, log = InMemoryLogger(), tmp_path / folder / "log.jsonl"
+        run = tiny.trainer(
+            make_scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
+            loggers=[memory, FileLogger(log)],
+            callbacks=tiny.At("batch_start", crash_at),
+            run_name="run",
+            save_folder=tmp_path / folder,
+            save_interval="1ba",
+            autoresume=True,
+        )
+        with contextlib.closing(run):
+            run.fit(duration="1ep")
+            assert run.state.schedulers[0].get_last_lr() == [0.025]
+            run.logger.log_metrics({"between": 1})
+            run.save_checkpoint(tmp_path / "between.pt")
+            run.fit(duration="1ep")
+        records = [(one["step"], one["data"]) for one in map(json.loads, log.read_text().splitlines())]
+        return records, [(int(when.batch), value) for when, value in memory.data["between"]]
+
+    with pytest.raises(tiny.Crash):
+        script("broken", 8)
+    assert script("broken") == script("unbroken")
 
 
 def test_a_fit_that_cannot_be_given_back_as_it_was_says_so(tiny, tmp_path):

@@ -142,6 +142,11 @@ class Restoration:
 
         end._through_the_stage(state, restore)
 
+    def callback_states(self, state: State, kinds: tuple[type, ...]) -> dict[str, Any]:
+        """Return what is saved of the run's callbacks of these kinds, by name."""
+        saved, named = self._saved.get("callbacks", {}), by_class_name(state.callbacks)
+        return {name: saved[name] for name, one in named.items() if name in saved and isinstance(one, kinds)}
+
     def reapply(self, state: State, present: Restoration) -> None:
         """Restore the run once more, in place of ``present``. The loggers and the savers stay as they are."""
         self._load_model(state)

@@ -101,8 +101,8 @@ def _each_rank(state: _State, progress: dict[str, Any]) -> list[dict[str, Any]]:
     own: Any
     try:
         own = {
-            "algorithms": to_plain(_states(state.algorithms), "state/algorithms"),
-            "callbacks": to_plain(_states(state.callbacks), "state/callbacks"),
+            "algorithms": to_plain(_states(state.algorithms, {}), "state/algorithms"),
+            "callbacks": to_plain(_states(state.callbacks, state._progress.stand_ins), "state/callbacks"),
             "dataset_state": to_plain(progress.get("dataset_state"), "state/dataset_state"),
             "rng": progress.get("rng") or get_rng_state(),
         }
@@ -129,7 +129,6 @@ def _refuse_shards(states: dict[str, Any], parallelism: Any) -> None:
     map_with_paths(check, states)
 
 
-def _states(participants: Iterable[Any]) -> dict[str, Any]:
-    return {
-        name: item.state_dict() for name, item in by_class_name(participants).items() if isinstance(item, Serializable)
-    }
+def _states(participants: Iterable[Any], stand_ins: dict[str, Any]) -> dict[str, Any]:
+    named = {name: item for name, item in by_class_name(participants).items() if isinstance(item, Serializable)}
+    return {name: stand_ins[name] if name in stand_ins else item.state_dict() for name, item in named.items()}

@@ -20,6 +20,7 @@ class Progress:
         self.unsettled: list[Callable[[], None]] = []  # restoring that waits for callbacks to see FIT_START
         self.fits: Callable[[], list[dict[str, Any]]] = list  # the script's fits so far, for the manifest
         self.stopper: object = None  # the callback or method that called stop_training()
+        self.stand_ins: dict[str, Any] = {}  # what is saved for callbacks that are ahead of a rerun script's clock
         self._parts: dict[str, Serializable] = {}
 
     def settle(self) -> None:
@@ -32,6 +33,10 @@ class Progress:
         self._parts[name] = part
         if name in self.waiting:
             part.load_state_dict(self.waiting.pop(name))
+
+    def state_of(self, name: str) -> dict[str, Any]:
+        """Return one attached part's state."""
+        return self._parts[name].state_dict()
 
     def collect(self) -> dict[str, Any]:
         """Return each part's state by name."""

@@ -29,6 +29,7 @@ def note_ending(state: State) -> dict[str, Any]:
         "timestamp": state.timestamp.state_dict(),
         "scores": {label: _if_small(scores) or {} for label, scores in state.eval_scores.items()},
         "last_scores": _if_small(state.eval_metric_values) or {},
+        "schedulers": _if_small(state._progress.state_of("schedulers")) if state.schedulers else None,
         "rates": [describe(group.get("lr")) for group in groups],
         "callbacks": dist.all_gather_object({name: one for name, one in callbacks.items() if one}),
     }

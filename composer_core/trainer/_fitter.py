@@ -183,7 +183,7 @@ class Fitter:
             if is_live:
                 self._train(self._feed)
             elif self._resumption is not None:
-                self._resumption.pass_over_fit()
+                self._resumption.pass_over_fit(self._schedules)
 
     def _train(self, feed: Feed) -> None:
         state, fits, resumption = self._state, self._fits, self._resumption
@@ -242,4 +242,4 @@ class Fitter:
         """Take up the record of the script's earlier calls, once ``autoresume`` has applied its checkpoint."""
         self._state._progress.attach("fits", self._fits)
         self._state._progress.fits = self._fits.summary
-        self._resumption = restoration and Resumption(self._state, restoration, self._fits)
+        self._resumption = restoration and Resumption(self._state, self._engine.logger, restoration, self._fits)

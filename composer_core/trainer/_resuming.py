@@ -9,14 +9,17 @@ from typing import Any
 from composer_core.basics import dist
 from composer_core.basics._messages import warn
 from composer_core.basics.file_helpers import format_name, without_passwords
+from composer_core.basics.serializable import Serializable
 from composer_core.checkpoint import CheckpointError, CheckpointSaver, DamagedCheckpointError
 from composer_core.checkpoint._patience import on_rank_zero
 from composer_core.checkpoint._reading import open_checkpoint
 from composer_core.checkpoint._restore import Restoration
 from composer_core.checkpoint._run_folder import fit_of
+from composer_core.engine.logger import Logger, LoggerDestination
 from composer_core.engine.state import State
 from composer_core.trainer._endings import restore_ending
 from composer_core.trainer._fits import Fits
+from composer_core.trainer._schedules import Schedules
 
 _LOAD_OPTIONS = {
     "weights_only": "load_weights_only",
@@ -86,7 +89,8 @@ class Resumption:
     Each fit that is done leaves the run as it did then, so the script's code after it does what it did then.
     """
 
-    def __init__(self, state: State, restoration: Restoration, fits: Fits) -> None:
+    def __init__(self, state: State, logger: Logger, restoration: Restoration, fits: Fits) -> None:
+        self._logger, self._destinations = logger, logger.destinations
         self._state, self._fits = state, fits
         self._latest = self._present = restoration
         self._clock = state.timestamp
@@ -105,24 +109,32 @@ class Resumption:
     def _start_from_the_first_fit(self, misfit: CheckpointError) -> None:
         if not self._rewind(0):
             raise misfit
+        self._show_latest_clock()  # the loggers are about to read it
         warn(
             f"{self._latest.location} is of a later fit, and does not fit the model as it is built. The Trainer holds "
-            "the end of the first fit, until the script has made its fits and its changes to the model again."
+            "the first fit's weights, until the script has made its fits and its changes to the model again."
         )
 
     def before_fit(self) -> None:
         """Show the checkpoint's clock, which decides whether the fit is done."""
-        if self._present is not self._latest or self._passed >= 0:
-            self._state.timestamp = self._state.previous_timestamp = self._clock
+        if self._passed >= 0:
+            self._show_latest_clock()
 
-    def pass_over_fit(self) -> None:
+    def _show_latest_clock(self) -> None:
+        self._state.timestamp = self._state.previous_timestamp = self._clock
+
+    def pass_over_fit(self, schedules: Schedules) -> None:
         """Leave the run as the fit that is being called left it."""
         state, fit = self._state, self._fits.index
         ending, trained_nothing = self._fits.ending(fit), self._fits.trained_nothing(fit)
         is_known = fit == self._passed or self._rewind(fit) or (trained_nothing and self._present is not self._latest)
         self._passed = fit
+        if self._present is not self._latest:
+            self._pause_logs()
         if is_known and ending is not None:
             restore_ending(state, ending)
+            if saved := ending.get("schedulers"):
+                schedules.show(saved)
         if (target := self._fits.target(fit)) not in (None, str(state.max_duration)):
             warn(
                 f"Fit {fit + 1} was trained to {target} and a later fit has saved, so its new target of "
@@ -144,9 +156,16 @@ class Resumption:
                 return True
         return False
 
+    def _pause_logs(self) -> None:
+        """A log that continues has what the script logs up to the checkpoint, and its clock must not go back."""
+        self._logger.destinations = tuple(one for one in self._destinations if not isinstance(one, Serializable))
+        self._state._progress.stand_ins = self._present.callback_states(self._state, (LoggerDestination,))
+
     def go_on(self) -> None:
         """Restore the checkpoint for the fit that it was written in."""
         state = self._state
+        if self._present is not self._latest:
+            self._logger.destinations, state._progress.stand_ins = self._destinations, {}
         if self._latest.is_of_a_later_fit:
             clock = state.timestamp
             self._latest.reapply(state, self._present)

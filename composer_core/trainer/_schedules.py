@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -146,6 +147,12 @@ class Schedules(Serializable):
             "states": [scheduler.state_dict() for scheduler in self._torch],
             "groups": self._torch_groups(),
         }
+
+    def show(self, state: dict[str, Any]) -> None:
+        """Put the same torch schedulers where an earlier fit left them, for the script's code after that fit."""
+        if _without_rates(state["initial"]) == _without_rates(self._initial):
+            for scheduler, saved in zip(self._torch, copy.deepcopy(state["states"]), strict=True):
+                scheduler.load_state_dict(saved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the same schedulers, or run changed ones up to the saved position."""
