@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from composer import Callback
-from composer.callbacks import CheckpointSaver
+from composer.callbacks import CheckpointSaver, EarlyStopper
 from composer.models import ComposerClassifier
 from composer.utils import dist
 from composer_core.checkpoint import CheckpointError, read_checkpoint
@@ -50,10 +50,10 @@ def batches_in(folder):
 
 class StopAt(Callback):
     def __init__(self, batch, event="batch_end"):
-        self.batch, self.event = batch, event
+        self.place = (event, batch)
 
     def run_event(self, event, state, logger):
-        if event == self.event and state.timestamp.batch == self.batch:
+        if (event, int(state.timestamp.batch)) == self.place:
             state.stop_training()
 
 
@@ -310,6 +310,16 @@ def test_a_stopped_run_stays_stopped(tiny, run, batch, event, interval):
 def test_a_stopped_run_goes_on_once_its_stopper_or_its_duration_is_changed(run, callbacks, duration, end):
     run(StopAt(3))
     assert run(*callbacks, max_duration=duration).state.timestamp.batch == end
+
+
+def test_a_run_that_stopped_early_goes_on_only_with_more_patience(tiny, run):
+    def epochs(patience):
+        stopper, model = EarlyStopper("CrossEntropy", "eval", min_delta=9.0, patience=patience), tiny.Net().layers
+        data = {"eval_dataloader": DataLoader(tiny.Samples(), 20), "train_subset_num_batches": 1}
+        return int(run(stopper, model=ComposerClassifier(model), max_duration="9ep", **data).state.timestamp.epoch)
+
+    first = epochs("1ep")
+    assert [epochs("1ep"), epochs("3ep")] == [first, first + 2]
 
 
 @pytest.mark.parametrize("interval", ["4ep", "20ep"], ids=["after_a_checkpoint", "before_any"])

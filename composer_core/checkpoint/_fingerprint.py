@@ -97,7 +97,8 @@ def state_checksum(state: State) -> int:
         nonlocal checksum
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
         if type(local) is Tensor and _is_plain(local) and local.numel():
-            checksum = zlib.crc32(local.detach().cpu().flatten().contiguous().view(torch.uint8).numpy(), checksum)
+            raw = local.detach().cpu().flatten().contiguous().view(torch.uint8)
+            checksum = zlib.crc32(raw.numpy().data, checksum)
         return tensor
 
     arrays = [generators["numpy"][0], generators["torch"], generators.get("cuda")]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
+from datetime import timedelta
+from enum import Enum
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +15,7 @@ from composer_core.basics import dist
 from composer_core.basics._plain import CheckpointError, describe, map_with_paths, to_plain
 from composer_core.basics.iter_helpers import by_class_name
 from composer_core.basics.serializable import Serializable
-from composer_core.basics.time import Timestamp
+from composer_core.basics.time import Time, Timestamp
 from composer_core.checkpoint import CheckpointSaver
 from composer_core.engine.logger import LoggerDestination
 from composer_core.engine.state import State
@@ -72,6 +74,13 @@ def _size(value: Any) -> int:
     return value.numel() if isinstance(value, Tensor) else 1
 
 
+def _is_setting(value: Any) -> bool:
+    """Whether it reads the same in every process that was given it."""
+    if isinstance(value, (tuple, list)):
+        return len(value) <= _SMALL and all(map(_is_setting, value))
+    return value is None or isinstance(value, (int, float, str, Enum, Time, timedelta))
+
+
 class Stoppers:
     """The callbacks and methods as the script built them. A stop holds while the one that asked for it is unchanged."""
 
@@ -83,7 +92,7 @@ class Stoppers:
     def meet(self) -> None:
         """Note the settings of those that are new, before a checkpoint or a fit changes them."""
         for one in (*self._state.callbacks, *self._state.algorithms):
-            settings = {k: v for k, v in getattr(one, "__dict__", {}).items() if type(v) in (bool, int, float, str)}
+            settings = {k: v for k, v in getattr(one, "__dict__", {}).items() if _is_setting(v)}
             self._settings.setdefault(id(one), (one, f"{type(one).__name__} {settings}"))
 
     def _identity(self, one: object) -> str | None:

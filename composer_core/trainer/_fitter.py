@@ -242,4 +242,5 @@ class Fitter:
         """Take up the record of the script's earlier calls, once ``autoresume`` has applied its checkpoint."""
         self._state._progress.attach("fits", self._fits)
         self._state._progress.fits = self._fits.summary
-        self._resumption = restoration and Resumption(self._state, self._engine.logger, restoration, self._fits)
+        if restoration is not None:
+            self._resumption = Resumption(self._state, self._engine.logger, restoration, self._fits)

@@ -52,6 +52,11 @@ class _Stopper(Callback, abc.ABC):
     def _judge(self, state: State, value: float) -> bool:
         """Return whether to stop."""
 
+    def _rule(self) -> str:
+        """Return the settings that a verdict rests on."""
+        limits = [getattr(self, name, None) for name in ("patience", "min_delta", "threshold")]
+        return " ".join(map(str, (self.dataloader_label, self.monitor, *limits)))
+
     def fit_start(self, state: State, logger: Logger) -> None:
         """Check the names, and stop again if this is a resumed fit that had been stopped."""
         offered = {**state.eval_metrics, str(state.dataloader_label): state.train_metrics}
@@ -125,11 +130,12 @@ class _Stopper(Callback, abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the verdict and the last training value."""
-        return {"stopped_at": self._stopped_at, "last_batch_value": self._last_batch_value}
+        return {"stopped_at": self._stopped_at, "rule": self._rule(), "last_batch_value": self._last_batch_value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore them."""
-        self._stopped_at, self._last_batch_value = state["stopped_at"], state["last_batch_value"]
+        """Restore them. A verdict lapses when the settings have changed."""
+        self._stopped_at = state["stopped_at"] if state.get("rule") in (None, self._rule()) else None
+        self._last_batch_value = state["last_batch_value"]
 
 
 def _position(state: State) -> str:
