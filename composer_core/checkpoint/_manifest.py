@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from composer_core.basics._messages import warn
@@ -42,7 +42,10 @@ class Manifest:
     outdated: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=1) + "\n"
+        """Return a line for each key. With ``indent``, a run of many checkpoints would be slow to save."""
+        fields = {"version": MANIFEST_VERSION, **vars(self)}
+        lines = [f' "{key}": {json.dumps(value, default=vars)}' for key, value in fields.items()]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
 
     @property
     def resumable(self) -> list[str]:
