@@ -53,7 +53,6 @@ SETTINGS = {
 }
 TRIAL_EPOCHS = 2
 MOVES = [
-    [{"optimizer": "SGD", "lr": 0.1, "weight_decay": 5e-4}],
     [{"lr": 0.01}, {"lr": 0.04}],
     [{"batch": 32}, {"batch": 128}],
     [{"weight_decay": 0.01}, {"weight_decay": 0.1}],
@@ -61,6 +60,7 @@ MOVES = [
     [{"smoothing": 0.2}, {"beta2": 0.99}],
     [{"decay": 0.4}, {"decay": 0.95}],
     [{"init_scale": 0.3}, {"warm_up": 300}],
+    [{"optimizer": "SGD", "lr": rate, "weight_decay": 5e-4} for rate in (0.1, 0.2)],
 ]
 ABLATIONS = {
     "without Muon": {"optimizer.SGD": {"lr": 0.2, "weight_decay": 5e-4, **SGD}, "scheduler.t_warmup": "0.2dur"},
