@@ -106,9 +106,10 @@ class Loop:
         with self._interruption.held_back() if self._savers else contextlib.nullcontext():
             try:
                 yield
-            except Exception:
-                for saver in self._savers:
-                    saver._finish_quietly()
+            except BaseException as error:
+                if isinstance(error, Exception) or not self._interruption.signal:  # a second Ctrl-C waits for nothing
+                    for saver in self._savers:
+                        saver._finish_quietly()
                 raise
 
     def _take_up_position(self) -> None:

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+import sys
 import threading
 
 import pytest
@@ -121,6 +122,13 @@ def test_a_crash_waits_for_the_write_under_way(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         fit(tmp_path, BackgroundSaving(), At(batch3=lambda: crashed.set() or 1 / 0))
     assert checkpoints(tmp_path) == ["ep0-ba2-rank0.pt", "latest-rank0.pt"]
+
+
+def test_a_write_that_fails_while_the_script_exits_is_reported(tmp_path, monkeypatch):
+    leaving = threading.Event()
+    save_through(monkeypatch, lambda batch: leaving.wait(60) and fill_the_disk_at(2)(batch))
+    with pytest.raises(SystemExit), pytest.warns(UserWarning, match="No space left"):
+        fit(tmp_path, BackgroundSaving(), At(batch3=lambda: leaving.set() or sys.exit()))
 
 
 def test_a_signal_ends_the_run_with_its_last_checkpoint_on_disk(tmp_path):
