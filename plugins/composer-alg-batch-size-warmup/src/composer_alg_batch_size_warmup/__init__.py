@@ -40,15 +40,12 @@ class BatchSizeWarmup(Algorithm):
         self, state: State, microbatch: Microbatch, proceed: Callable[[Microbatch], Sequence[Update]]
     ) -> Sequence[Update]:
         """Cut the batch, and let each piece make the updates that a whole batch would."""
-        parts = self._parts(state)
+        parts = state.updates_per_batch
         pieces = [microbatch] if parts == 1 else microbatch.cut(parts)
         return [update for piece in pieces for update in proceed(piece)]
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        """Tell callbacks into how many updates this batch is cut."""
-        state.updates_per_batch = self._parts(state)
-
-    def _parts(self, state: State) -> int:
+        """Set the number of updates for this batch, where callbacks can read or change it."""
         amount, unit = state.resolve(self.duration)
         done = min(state.elapsed(unit) / amount, 1.0) if amount else 1.0
-        return round(1 / (self.initial_scale + (1 - self.initial_scale) * done))
+        state.updates_per_batch = round(1 / (self.initial_scale + (1 - self.initial_scale) * done))

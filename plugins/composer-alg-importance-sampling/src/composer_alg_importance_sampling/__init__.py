@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -126,6 +127,8 @@ class ImportanceSampling(Algorithm):
             self._round = []
         for name in ("fresh", "weights"):
             self._tables[name] = state.device.tensor_to_device(self._tables[name])
+        if self not in state.algorithms:  # a method that wraps this one passes on its events, but not its stages
+            state.choose_samples = functools.partial(self._choose, state)
 
     @torch.no_grad()
     def _note_errors(self, state: State) -> None:
@@ -143,11 +146,16 @@ class ImportanceSampling(Algorithm):
         self, state: State, plan: BatchPlan, proceed: Callable[[BatchPlan], Iterable[Sequence[int]]]
     ) -> Iterable[Sequence[int]]:
         """Return the next round, or in the first epoch the loader's own order."""
-        if plan.epoch == 0:
-            return proceed(plan)
-        if self._round_start[0] != plan.epoch or not 0 <= plan.start - self._round_start[1] < len(self._round):
-            self._round, self._round_start = self._draw_round(state, plan.batch_size), (plan.epoch, plan.start)
-        return plan.batches_of(self._round[plan.start - self._round_start[1] :])
+        chosen = self._choose(state, plan.start, plan.batch_size, plan.epoch)
+        return proceed(plan) if chosen is None else plan.batches_of(chosen)
+
+    def _choose(self, state: State, start: int, batch_size: int, epoch: int | None = None) -> list[int] | None:
+        epoch = int(state.timestamp.epoch) if epoch is None else epoch
+        if epoch == 0:
+            return None
+        if self._round_start[0] != epoch or not 0 <= start - self._round_start[1] < len(self._round):
+            self._round, self._round_start = self._draw_round(state, batch_size), (epoch, start)
+        return self._round[start - self._round_start[1] :]
 
     def _draw_round(self, state: State, batch_size: int) -> list[int]:
         tables = self._tables

@@ -31,7 +31,7 @@ class SAM(Algorithm):
 
     events = (Event.AFTER_TRAIN_BATCH,)
     phase = Phase.GRADIENT
-    recomputes_gradients = False  # run_update pays for that only on the updates that are due
+    recomputes_gradients = True
     search_space = {"rho": Range(0.01, 0.2, log=True), "interval": [1, 5, 10]}
 
     def __init__(self, rho: float = 0.05, epsilon: float = 1e-12, interval: int = 1) -> None:
@@ -41,6 +41,8 @@ class SAM(Algorithm):
         if not isinstance(interval, int) or interval < 1:
             raise ValueError(f"SAM's interval is a whole number of batches, at least 1, not {interval!r}.")
         self.rho, self.epsilon, self.interval = rho, epsilon, interval
+        # With an interval run_update pays only for the updates that are due, unless a subclass chooses others.
+        self.recomputes_gradients = interval == 1 or type(self).match is not SAM.match
         self._steps: UpdateSteps | None = None
 
     @hookimpl
