@@ -211,10 +211,47 @@ def test_rates_that_include_their_lr_scale_are_left_alone(tiny, schedule):
     assert rates.seen == [[0.025, 0.1]] * 10
 
 
-def test_a_callback_that_applies_lr_scale_again_is_reported(tiny):
-    again = tiny.At("batch_start", 0, scale(0.25))
-    with pytest.warns(UserWarning, match="has done already"):
-        tiny.fit(optimizers=decayed, schedulers=lambda state: 1, callbacks=again, max_duration="1ba")
+class ScaleLayers(Callback):
+    def __init__(self, event, key="lr_scale"):
+        self.event, self.key = event, key
+
+    def run_event(self, event, state, logger):
+        for group in state.optimizers[0].param_groups if event.value == self.event else ():
+            group["lr"] *= group[self.key]
+
+
+@pytest.mark.parametrize(
+    ("name", "event"),
+    [
+        ("schedule", "batch_start"),
+        ("schedule", "after_train_batch"),
+        ("from the base", "batch_start"),
+        ("from the last rate", "fit_start"),
+        ("none", "fit_start"),
+    ],
+)
+def test_a_callback_that_applies_lr_scale_works_as_if_the_trainer_did_not_know_it(tiny, name, event):
+    def under_another_name(model):
+        optimizer = decayed(model)
+        for group in optimizer.param_groups:
+            group["decay"] = group.pop("lr_scale")
+        return optimizer
+
+    options = {"make_scheduler": SCHEDULES[name], "step_schedulers_every_batch": True}
+    expected = tiny.fit(optimizers=under_another_name, callbacks=ScaleLayers(event, "decay"), **options)
+    with pytest.warns(UserWarning, match="leaves that to it"):
+        actual = tiny.fit(optimizers=decayed, callbacks=ScaleLayers(event), **options)
+    torch.testing.assert_close(actual.state.model.state_dict(), expected.state.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_cut_by_as_much_as_the_only_lr_scale_is_still_a_cut(tiny):
+    rates, cut = Rates(), tiny.At("batch_end", 1, scale(0.5))
+    tiny.fit(
+        optimizers=lambda model: torch.optim.SGD([{"params": model.parameters(), "lr_scale": 0.5}], 0.5),
+        callbacks=[cut, rates],
+        max_duration="3ba",
+    )
+    assert rates.first == [0.25, 0.125, 0.125]
 
 
 ALL_OF_TORCH = {

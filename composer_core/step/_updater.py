@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,12 +51,13 @@ class Updater:
         microbatching: Microbatching,
         scaler: LossScaler,
         nonfinite_policy: str | None,
+        before_step: Callable[[], None] | None,
     ) -> None:
         state = self._state = engine.state
         self._on, self._passes, self._microbatching = engine.on, passes, microbatching
         self._parallelism, self._all_names = state.parallelism, tuple(state.named_optimizers)
         self._scaler = scaler if state.precision is Precision.AMP_FP16 else None
-        self._splitter = Splitter(state)
+        self._splitter, self._before_step = Splitter(state), before_step
         self._policy, self._checks = nonfinite_policy, bool(nonfinite_policy or self._scaler)
         self._take_closures = [optimizer for optimizer in state.optimizers if _needs_closure(optimizer)]
         ready_optimizers(state, self._take_closures)
@@ -88,6 +90,8 @@ class Updater:
     def apply_gradients(self) -> None:
         """Let methods edit the gradients, and step the optimizers unless the update is skipped."""
         self._on.after_train_batch()
+        if self._before_step is not None:
+            self._before_step()
         if not self._state.update_skipped:
             self._step_optimizers()
         self._before = None

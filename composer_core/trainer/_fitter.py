@@ -221,7 +221,8 @@ class Fitter:
         state.parallelism.attach(state, self._microbatching.is_auto, bool(state.named_optimizers))
         engine.plan()
         passes = Passes(engine, self._spec, self._forward)
-        updater = Updater(engine, passes, self._microbatching, self._scaler, options.nonfinite_policy)
+        before_step = self._schedules.before_step
+        updater = Updater(engine, passes, self._microbatching, self._scaler, options.nonfinite_policy, before_step)
         state.train_metrics, state.recompute_gradients = passes.metrics.metrics, updater.recompute_gradients
         data, step = TrainingData(engine, self._spec, feed), Step(engine, updater, passes.metrics)
         return Loop(engine, data, step, self._schedules, self.evaluations, self._fits, self.fixed, self._divergence)

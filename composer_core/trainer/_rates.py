@@ -22,13 +22,13 @@ def set_rate(group: Group, rate: float) -> None:
     group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
-def follow_schedule(group: Group, factor: float) -> None:
-    """Set the rate to ``factor`` times the base, and keep a cut that was made since the last batch."""
+def follow_schedule(group: Group, factor: float, scale: float) -> None:
+    """Set the rate to the base times ``factor`` and ``scale``, and keep a cut that was made since the last batch."""
     rate = float(group["lr"])
     base = group.setdefault("initial_lr", rate)
     if rate != group.get("scheduled_lr", rate) and base == group.get("scheduled_from"):
         _keep_cut(group, rate, group["scheduled_lr"])
-    rate = base * factor * group.get("lr_cut", 1.0)
+    rate = base * factor * group.get("lr_cut", 1.0) * scale
     set_rate(group, rate)
     group["scheduled_lr"], group["scheduled_from"] = float(group["lr"]), base
 
@@ -99,10 +99,34 @@ def apply_layer_scales(optimizer: Optimizer) -> None:
         group["has_lr_scale"] = True
 
 
-def warn_if_scaled_twice(changed: Sequence[Group]) -> None:
-    """Warn if the groups whose scheduled rate someone changed were multiplied by their ``lr_scale`` once more."""
-    if all(math.isclose(one["lr"], one.get("scheduled_lr", 0) * one.get("lr_scale", 1)) for one in changed):
-        warn("A callback multiplies the rates by 'lr_scale', which the Trainer has done already. Remove it.")
+class SecondScaling:
+    """Notices a callback that multiplies the rates by their ``lr_scale`` after the Trainer has, and undoes that."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = [group for group in groups if group.get("lr_scale", 1) != 1]
+        self._rates = [float(group["lr"]) for group in self._groups]
+        self._are_alike = len({group.get("lr_scale", 1) for group in groups}) == 1
+
+    def allow_cuts(self) -> None:
+        """Take a change so far for a cut, if it cannot be told from one because all groups have one scale."""
+        if self._are_alike:
+            self._rates = [float(group["lr"]) for group in self._groups]
+
+    def undo(self) -> bool:
+        """Put the rates back if each was multiplied by its scale since, and return whether it was."""
+        pairs = list(zip(self._groups, self._rates, strict=True))
+        if not any(self._rates) or not all(
+            math.isclose(group["lr"], rate * group["lr_scale"], rel_tol=1e-6) for group, rate in pairs
+        ):
+            return False
+        for group, rate in pairs:
+            set_rate(group, rate)
+            group.pop("has_lr_scale", None)
+        warn(
+            "A callback multiplies the rates by 'lr_scale', so the Trainer leaves that to it. Without the callback, "
+            "the Trainer does it."
+        )
+        return True
 
 
 def _base(group: Group) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,11 +17,11 @@ from composer_core.engine.schedule import bind_schedule
 from composer_core.engine.state import State
 from composer_core.trainer._rates import (
     LostCuts,
+    SecondScaling,
     apply_layer_scales,
     follow_schedule,
     layer_scales,
     set_rate,
-    warn_if_scaled_twice,
 )
 from composer_core.trainer._schedulers import Counted, sort_schedulers, steps_every_batch, warn_of_size
 
@@ -38,6 +38,7 @@ class Schedules(Serializable):
         self._multipliers: list[Any] = []
         self._by_batch = steps_every_batch(self._torch, every_batch)
         self._has_layer_scales, self._cuts = False, LostCuts(state.optimizers)
+        self._second_scaling = SecondScaling(())
         self._taken_over: list[dict[str, Any]] = []  # the groups whose rate someone set for this batch alone
         self._periods = self._steps = 0  # the batches or epochs that have passed, and the steps that they caused
         self._initial = describe([scheduler.state_dict() for scheduler in self._torch])
@@ -65,6 +66,20 @@ class Schedules(Serializable):
         elif self._has_layer_scales:
             for optimizer in state.optimizers:
                 apply_layer_scales(optimizer)
+        self._note_scaled_rates()
+
+    def _note_scaled_rates(self) -> None:
+        if self._has_layer_scales:
+            self._second_scaling = SecondScaling(self._groups())
+
+    @property
+    def before_step(self) -> Callable[[], None] | None:
+        """What this fit must call just before the optimizers step, if anything."""
+        return self._leave_scales_to_a_callback if self._has_layer_scales else None
+
+    def _leave_scales_to_a_callback(self) -> None:
+        if self._has_layer_scales and self._second_scaling.undo():
+            self._has_layer_scales = False
 
     def before_batch(self) -> None:
         """Set this batch's rates."""
@@ -72,6 +87,8 @@ class Schedules(Serializable):
             self._scale_rates(self._factor())
         elif self._torch:
             self._cuts.look()
+        if self._has_layer_scales and self._state.timestamp.batch > 0:
+            self._second_scaling.allow_cuts()
 
     def _factor(self) -> float:
         state, now = self._state, self._state.timestamp
@@ -89,7 +106,8 @@ class Schedules(Serializable):
 
     def _scale_rates(self, factor: float) -> None:
         for group, scale in self._scaled_groups():
-            follow_schedule(group, factor * scale)
+            follow_schedule(group, factor, scale)
+        self._note_scaled_rates()
 
     def _scaled_groups(self) -> list[tuple[dict[str, Any], float]]:
         optimizers = self._state.optimizers
@@ -101,8 +119,6 @@ class Schedules(Serializable):
         """Note the rates that were changed in time for the step. Such a change is not a cut that should last."""
         if self._multipliers:
             self._taken_over = [group for group in self._groups() if float(group["lr"]) != group.get("scheduled_lr")]
-            if self._taken_over and self._has_layer_scales:
-                warn_if_scaled_twice(self._taken_over)
         elif self._torch:
             self._cuts.accept()
 
@@ -132,6 +148,7 @@ class Schedules(Serializable):
                     scheduler.step()
         for group, scale in scaled:
             set_rate(group, float(group["lr"]) * scale)
+        self._note_scaled_rates()
         self._cuts.check()
 
     def _torch_groups(self) -> list[dict[str, Any]]:
