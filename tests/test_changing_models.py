@@ -293,6 +293,53 @@ def test_an_average_follows_a_model_whose_layers_are_replaced_and_pruned(average
     assert weights["net.3.weight"].shape == (5, 6) and "net.0.weight_orig" in weights and "net.0.weight" not in weights
 
 
+def replace_head(state):
+    old, new = state.model.net[3], nn.Linear(6, 3)
+    with torch.no_grad():
+        new.weight.fill_(5), new.bias.zero_()
+    state.model.net[3] = new
+    module_surgery.update_params_in_optimizer(old.parameters(), new.parameters(), state.optimizers)
+
+
+@pytest.mark.parametrize("average", [lambda: EMA(smoothing=0.5), lambda: SWA("1ba", "8ba", "1ba")], ids=["EMA", "SWA"])
+def test_an_average_forgets_a_head_that_is_replaced_by_one_of_the_same_shape(average, tmp_path):
+    def run(**arguments):
+        torch.manual_seed(0)
+        replace = At("epoch_end", lambda state: int(state.timestamp.epoch) == 1 and replace_head(state))
+        return fit(Net(mlp()), algorithms=average(), callbacks=replace, max_duration="2ep", **arguments).state
+
+    whole = run(save_folder=tmp_path, save_filename="{batch}.pt")
+    (weights,) = whole.weight_sets.values()
+    assert weights["net.3.weight"].mean().item() == pytest.approx(5, abs=1e-3)  # a cross entropy keeps the mean
+    assert_close(run(load_path=tmp_path / "4.pt").weight_sets, whole.weight_sets, rtol=0, atol=0)
+
+
+def test_what_ema_sets_aside_goes_back_to_neither_a_new_head_nor_another_model():
+    model, ema, seen = Net(mlp()), EMA(smoothing=0.5), []
+    watch = At("epoch_start", lambda state: seen.append(copy.deepcopy(state.model.net.state_dict())))
+    run = fit(model, algorithms=ema, callbacks=watch)
+    twin = ema.get_ema_model(Net(mlp()))
+    trained = model.net[0].weight.detach().clone()
+    assert_close(ema.get_ema_model(model).net[0].weight, twin.net[0].weight)
+    replace_head(run.state)
+    assert (ema.get_ema_model(model).net[3].weight == 5).all()
+    run.fit(duration="1ep")
+    assert torch.equal(seen[-1]["0.weight"], trained) and (seen[-1]["3.weight"] == 5).all()
+
+
+def test_a_script_that_is_run_again_gets_each_fits_own_average(tmp_path):
+    def script():
+        torch.manual_seed(0)
+        ema = EMA(smoothing=0.5)
+        run = trainer(Net(mlp()), algorithms=ema, save_folder=tmp_path, autoresume=True)
+        for _ in range(2):
+            run.fit(duration="1ep")
+            yield ema.get_ema_model(Net(mlp())).net.state_dict()
+        run.close()
+
+    assert_close(list(script()), list(script()), rtol=0, atol=0)
+
+
 def largest_singular_value(layer):
     return torch.linalg.matrix_norm(layer(torch.eye(16)), 2).item()
 

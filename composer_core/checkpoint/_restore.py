@@ -191,6 +191,8 @@ class Restoration:
         for name, weights in saved.get("weight_sets", {}).items():
             if name not in self._excluded and not self._ignored["model"]:
                 state.weight_sets[name] = state.device.batch_to_device(weights)
+        for followed in state._followed_sets.values():
+            followed.accept()
         if saved.get("eval_weights") in state.weight_sets:
             state.eval_weights = saved["eval_weights"]
         if "timestamp" in saved:

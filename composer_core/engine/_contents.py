@@ -28,6 +28,8 @@ def surgery_record(algorithm: Any) -> dict[str, Any]:
 
 def collect(state: _State, weights_only: bool = False) -> dict[str, Any]:
     """Return a checkpoint's contents, which share their tensors with the run. Every rank must call this."""
+    for drop_replaced_layers in state._followed_sets.values():
+        drop_replaced_layers()
     spared = {"spared": state._teachers} if state._teachers else {}
     weights = state.model.state_dict().items()  # a lazy layer that has not run has none yet
     saved: dict[str, Any] = {

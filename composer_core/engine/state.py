@@ -17,6 +17,7 @@ from composer_core.basics.precision import Precision
 from composer_core.basics.targets import Targets
 from composer_core.basics.time import Time, TimeLike, Timestamp, TimeUnit, ensure_time
 from composer_core.engine._contents import collect
+from composer_core.engine._followed import FollowedSet
 from composer_core.engine._parallelism import Parallelism
 from composer_core.engine._progress import Progress
 from composer_core.engine.stages import Microbatch, Update
@@ -137,6 +138,7 @@ class State:
         self.recompute_gradients: Callable[[], None] = _outside_an_update
 
         self.weight_sets: dict[str, dict[str, Tensor]] = {}
+        self._followed_sets: dict[str, FollowedSet] = {}
         self.eval_weights: str | None = None
         self.train_metrics: dict[str, Metric] = {}
         self.eval_metrics: dict[str, dict[str, Metric]] = {}

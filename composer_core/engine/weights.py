@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +14,7 @@ from composer_core.basics._tensors import named_tensors, plain_name
 from composer_core.basics.reproducibility import derive_seed, seed_context
 from composer_core.engine._buffers import find_singular_vectors, quantization_ranges_kept, spectral_norms, vectors_of
 from composer_core.engine._claims import claims_on, resolve
+from composer_core.engine._followed import FollowedSet
 
 if TYPE_CHECKING:
     from composer_core.engine.state import State
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "eval_mode",
     "evaluation_weights",
+    "follow_weight_set",
     "fresh_batch_norm",
     "fresh_spectral_norm",
     "lent",
@@ -111,6 +113,16 @@ def fresh_spectral_norm(model: nn.Module, changed: Collection[Tensor]) -> Iterat
     with preserved(vector for layer in spectral_norms(model, changed) for vector in vectors_of(layer)):
         refresh_spectral_norm(model, changed)
         yield
+
+
+def follow_weight_set(state: State, name: str) -> Callable[[], dict[str, Tensor]]:
+    """Return a function that gives ``state.weight_sets[name]``, after removing the layers replaced in the meantime.
+
+    The set is empty until it has been made. Make the first call at ``AFTER_LOAD``. Checkpoints leave them out too.
+    """
+    if name not in state._followed_sets:
+        state._followed_sets[name] = FollowedSet(state.model, state.weight_sets, name)
+    return state._followed_sets[name]
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -49,6 +51,16 @@ def update_average(average: dict[str, Tensor], model: nn.Module, share: float) -
         torch._foreach_lerp_([olds[index] for index in chosen], [news[index] for index in chosen], share)
 
 
+def _warn_if_coarse(ema_model: nn.Module, smoothing: float) -> None:
+    coarse = {parameter.dtype for parameter in ema_model.parameters()} & {torch.float16, torch.bfloat16}
+    if coarse and 0 < smoothing < 1:
+        warnings.warn(
+            f"ema_model has {coarse.pop()} weights, in which an average's small steps are rounded away. Make it with "
+            "copy.deepcopy(model).float().",
+            stacklevel=4,
+        )
+
+
 @torch.no_grad()
 def compute_ema(model: nn.Module, ema_model: nn.Module, smoothing: float = 0.99) -> None:
     """Set ``ema_model``, a copy of ``model``, to ``smoothing * ema_model + (1 - smoothing) * model``.
@@ -59,6 +71,7 @@ def compute_ema(model: nn.Module, ema_model: nn.Module, smoothing: float = 0.99)
     own, averaged = named_tensors(model), named_tensors(ema_model)
     if different := own.keys() ^ averaged.keys():
         raise ValueError(f"Only one of the models has {min(different)}. Make ema_model with copy.deepcopy(model).")
+    _warn_if_coarse(ema_model, smoothing)
     vectors = singular_vectors(ema_model)
     for name, tensor in averaged.items():
         if tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or _is_statistic(name)):

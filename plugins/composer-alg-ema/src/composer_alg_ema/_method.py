@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_alg_ema._average import check_smoothing, drop_stale, update_average
+from composer_alg_ema._set_aside import SetAside
 from composer_core import dist
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
@@ -19,7 +20,7 @@ from composer_core.interval import Interval
 from composer_core.logger import Logger
 from composer_core.state import State
 from composer_core.time import Time, TimeLike, TimeUnit
-from composer_core.weights import lent, named_tensors, refresh_spectral_norm, singular_vectors
+from composer_core.weights import follow_weight_set, lent, named_tensors, refresh_spectral_norm, singular_vectors
 
 _NAME = "EMA"
 _DEFAULT_HALF_LIFE = "1000ba"
@@ -60,14 +61,14 @@ class EMA(Algorithm):
             raise ValueError("EMA's half_life and update_interval must be longer than zero.")
         self._interval = Interval(self.update_interval)
         self._clock: dict[str, float] = {}  # the readings at the last update, by unit
-        self._average: dict[str, Tensor] = {}
-        self._set_aside: dict[str, Tensor] = {}
+        self._average: Callable[[], dict[str, Tensor]] = dict
+        self._set_aside = SetAside()
         self._first_share = 0.0  # of the weights that the average started from, while a warning may still be due
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Start the average or update it, when either is due."""
         if event is Event.AFTER_LOAD:
-            self._average, self._set_aside = state.weight_sets.get(_NAME, {}), {}
+            self._average, self._set_aside = follow_weight_set(state, _NAME), SetAside()
             return
         if event is Event.FIT_END:
             self._warn_of_lag(self._first_share if _NAME in state.weight_sets else 0.0)
@@ -76,7 +77,7 @@ class EMA(Algorithm):
             self._begin_fit(state)
         if _NAME not in state.weight_sets:
             if state.reached(self.ema_start):
-                self._average = state.weight_sets[_NAME] = {}
+                self._average, state.weight_sets[_NAME] = follow_weight_set(state, _NAME), {}
                 self._update(state, 1.0)
         elif self._interval.due(state, event):
             is_skipped = event is Event.BATCH_END and state.update_skipped
@@ -91,7 +92,7 @@ class EMA(Algorithm):
         """Lend the average once it has started, unless ``state.eval_weights`` was set to something else."""
         if state.eval_weights != _NAME:
             return proceed()
-        return lent(state.model, drop_stale(state.weight_sets[_NAME], state.model))
+        return lent(state.model, drop_stale(follow_weight_set(state, _NAME)(), state.model))
 
     def _begin_fit(self, state: State) -> None:
         self.get_training_model(state.model)
@@ -146,30 +147,26 @@ class EMA(Algorithm):
 
     def _update(self, state: State, share: float | None) -> None:
         if share is not None:
-            update_average(state.weight_sets[_NAME], state.model, share)
+            update_average(follow_weight_set(state, _NAME)(), state.model, share)
         state.eval_weights, self._clock = _NAME, _readings(state)
 
     @torch.no_grad()
     def get_ema_model(self, model: nn.Module) -> nn.Module:
         """Put the average into ``model`` and return it. :meth:`get_training_model`, or the next fit, undoes that."""
-        if not self._average:
+        if not (average := self._average()):
             raise RuntimeError(f"There is no average yet. It starts at {self.ema_start} of a fit.")
-        own, average = named_tensors(model), drop_stale(dict(self._average), model)
+        own, average = named_tensors(model), drop_stale(dict(average), model)
         if not average:
             raise ValueError("This model has none of the averaged weights. Pass the Trainer's model, or a copy of it.")
-        self._set_aside = self._set_aside or {name: own[name].clone() for name in (*average, *singular_vectors(model))}
+        self._set_aside.keep(model, (*average, *singular_vectors(model)))
         for name, tensor in average.items():
             own[name].copy_(tensor)
         refresh_spectral_norm(model, (own[name] for name in average))
         return model
 
-    @torch.no_grad()
     def get_training_model(self, model: nn.Module) -> nn.Module:
         """Give ``model`` its own weights back after :meth:`get_ema_model`, and return it."""
-        own = named_tensors(model)
-        for name, tensor in drop_stale(self._set_aside, model).items():
-            own[name].copy_(tensor)
-        self._set_aside = {}
+        self._set_aside.give_back(model)
         return model
 
     def state_dict(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class SWA(Algorithm):
         batch_norm_batches: How many training batches give the average its BatchNorm statistics at ``swa_end``.
     """
 
-    events = (Event.FIT_START, Event.BATCH_START, Event.BATCH_END, Event.EPOCH_END)
+    events = (Event.AFTER_LOAD, Event.FIT_START, Event.BATCH_START, Event.BATCH_END, Event.EPOCH_END)
     phase = Phase.AVERAGE
     conflicts = {"EMA": "both replace the weights that evaluation sees"}
     search_space = {"swa_start": ["0.6dur", "0.8dur"], "swa_end": ["1dur"], "update_interval": ["0.02dur"]}
@@ -90,7 +90,9 @@ class SWA(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         """Set the rate, take a sample or adopt the average, as each is due."""
-        if event is Event.FIT_START:
+        if event is Event.AFTER_LOAD:
+            weights.follow_weight_set(state, _NAME)
+        elif event is Event.FIT_START:
             self._begin_fit(state)
         elif event is Event.BATCH_START:
             self._set_rates(state)
@@ -109,7 +111,7 @@ class SWA(Algorithm):
         """Lend the average until it is adopted, unless ``state.eval_weights`` was set to something else."""
         if state.eval_weights != _NAME:
             return proceed()
-        return weights.lent(state.model, drop_stale(state.weight_sets[_NAME], state.model))
+        return weights.lent(state.model, _average(state))
 
     def _begin_fit(self, state: State) -> None:
         self._interval.check(state)
@@ -132,12 +134,13 @@ class SWA(Algorithm):
         if not self._samples and self.schedule_swa_lr:
             self._first_rates = [float(group["lr"]) for group in _groups(state)]
         self._samples, self._sampled_at = self._samples + 1, int(state.timestamp.batch)
-        update_average(state.weight_sets.setdefault(_NAME, {}), state.model, 1 / self._samples)
+        state.weight_sets.setdefault(_NAME, {})
+        update_average(weights.follow_weight_set(state, _NAME)(), state.model, 1 / self._samples)
         state.eval_weights = _NAME
 
     @torch.no_grad()
     def _adopt(self, state: State) -> None:
-        own, average = weights.named_tensors(state.model), drop_stale(state.weight_sets[_NAME], state.model)
+        own, average = weights.named_tensors(state.model), _average(state)
         for name, tensor in average.items():
             own[name].copy_(tensor)
         weights.refresh_spectral_norm(state.model, (own[name] for name in average))
@@ -175,6 +178,10 @@ class SWA(Algorithm):
         """Restore :meth:`state_dict`."""
         self._samples, self._sampled_at = state["samples"], state["sampled_at"]
         self._is_done, self._first_rates = state["is_done"], state["first_rates"]
+
+
+def _average(state: State) -> dict[str, Tensor]:
+    return drop_stale(weights.follow_weight_set(state, _NAME)(), state.model)
 
 
 def _groups(state: State) -> list[dict[str, Any]]:
