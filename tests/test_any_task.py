@@ -323,6 +323,52 @@ def test_weights_that_the_model_does_not_report_warn_once_when_a_batch_is_split(
     assert len(caught) == 1
 
 
+WEIGHTS = torch.tensor([1.0, 2.0, 9.0])
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (lambda z, y: functional.cross_entropy(z, y, WEIGHTS, label_smoothing=0.1), "loss_denominator"),
+        (lambda z, y: 2 * functional.cross_entropy(z, y, WEIGHTS) + z.square().mean(), "loss_denominator"),
+        (nn.CrossEntropyLoss(reduction="sum"), "is a sum"),
+    ],
+)
+def test_a_smoothed_combined_or_summed_loss_that_microbatches_change_warns(loss_fn, message):
+    data = [(torch.randn(7, 4), torch.tensor([0, 0, 0, 0, 2, 1, 2]))]
+    fit(Own(nn.Linear(4, 3), loss_fn), data)
+    with pytest.warns(UserWarning, match=message):
+        fit(Own(nn.Linear(4, 3), loss_fn), data, device_train_microbatch_size=4)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        nn.MultiMarginLoss(weight=WEIGHTS),
+        nn.CrossEntropyLoss(WEIGHTS, reduction="none"),
+        nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1),
+        lambda z, y: functional.cross_entropy(z, y, reduction="sum") / len(y),
+    ],
+)
+def test_microbatches_give_the_whole_batchs_step_however_class_weights_are_averaged(loss_fn):
+    inputs, labels, net = torch.randn(7, 4), torch.tensor([0, 0, 0, 0, 2, 1, 2]), nn.Linear(4, 3)
+    expected = net.weight - 0.1 * torch.autograd.grad(loss_fn(net(inputs), labels).mean(), net.weight)[0]
+    fit(ComposerClassifier(net, loss_fn=loss_fn), [(inputs, labels)], device_train_microbatch_size=4)
+    torch.testing.assert_close(net.weight, expected)
+
+
+def test_probabilities_under_a_loss_of_the_users_own_are_recognised_or_reported():
+    def classifier(*tail):
+        net = nn.Sequential(linear, *tail)
+        return ComposerClassifier(net, loss_fn=lambda outputs, labels: functional.binary_cross_entropy(outputs, labels))
+
+    linear, inputs = nn.Linear(4, 1), torch.randn(32, 4)
+    batch = (inputs, (linear(inputs)[:, 0] > 0).float())
+    assert scores(classifier(nn.Sigmoid(), nn.Flatten(0)), batch)["BinaryAccuracy"] == 1
+    with pytest.warns(UserWarning, match="takes the outputs for logits"):
+        scores(classifier(nn.Hardsigmoid(), nn.Flatten(0)), batch)
+
+
 @pytest.mark.parametrize("microbatch", [None, 2])
 def test_a_cross_entropy_over_nothing_is_zero_though_the_model_reports_no_denominator(microbatch):
     data, options = [(torch.randn(4, 4), torch.full((4,), -100))], {"device_train_microbatch_size": microbatch}

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanSquaredError, MetricCollection, wrappers
 from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
-from composer import ComposerModel, Trainer
+from composer import Callback, ComposerModel, Trainer
+from composer.functional import compute_ema
 from composer.loggers import InMemoryLogger
 from composer.metrics import CrossEntropy
 from composer.models import ComposerClassifier
@@ -38,6 +39,26 @@ def test_training_half_precision_weights_warns_and_frozen_ones_do_not(dtype, rec
     assert not [one for one in recwarn if "rounded away" in str(one.message)]
     with pytest.warns(UserWarning, match=f"2 of the trained parameters are {dtype}"):
         fit(ComposerClassifier(net.to(dtype)), [(data[0][0].to(dtype), data[0][1])])
+
+
+def test_half_precision_weights_that_are_unfrozen_later_warn_once():
+    class Unfreeze(Callback):
+        def epoch_end(self, state, logger):
+            state.model.requires_grad_(True)
+
+    data, net = [(torch.randn(4, 4), torch.randint(3, (4,)))], nn.Linear(4, 3)
+    net.register_parameter("frozen", nn.Parameter(torch.ones(2, dtype=torch.bfloat16), requires_grad=False))
+    with pytest.warns(UserWarning, match="rounded away") as caught:
+        fit(ComposerClassifier(net), data, max_duration="3ep", callbacks=Unfreeze())
+    assert len(caught) == 1
+
+
+def test_an_average_kept_by_hand_in_half_precision_warns():
+    net = nn.Linear(2, 2).bfloat16()
+    with pytest.warns(UserWarning, match="ema_model has torch.bfloat16") as caught:
+        compute_ema(net, copy.deepcopy(net).float())
+        compute_ema(net, copy.deepcopy(net))
+    assert [one.filename for one in caught] == [__file__]
 
 
 def test_metrics_get_float32_outputs():

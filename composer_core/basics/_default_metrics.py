@@ -21,14 +21,15 @@ from composer_core.basics._labels import (
 from composer_core.basics._messages import warn
 
 _ON_PROBABILITIES = (functional.binary_cross_entropy, *REGRESSION_LOSSES)
+_ENOUGH = 16  # outputs, to tell logits from probabilities by their range
 
 
 class _AnyLabels(Metric):
     """Beside the score for classes, keeps one for a yes or no per output. All labels seen decide which is reported.
 
     Attributes:
-        tally: The outputs scored as yes or no, the sum of their scores, the labels that rule out classes, and those
-            that rule out yes or no.
+        tally: The outputs scored as yes or no, the sum of their scores, the labels that rule out classes, those
+            that rule out yes or no, and the outputs that are no probability.
     """
 
     tally: Tensor
@@ -38,9 +39,10 @@ class _AnyLabels(Metric):
     def set_up(self, loss: Any, ends_in_sigmoid: bool, is_train: bool) -> Any:
         """Say what the outputs are trained for, and return the metric."""
         self._gives_probabilities = ends_in_sigmoid or loss in _ON_PROBABILITIES
+        self._is_guess = not is_train and (loss is None or (ends_in_sigmoid and loss not in _ON_PROBABILITIES))
         self._may_have_no_class = loss in BINARY_LOSSES
         if not is_train:  # all ranks need the same states. In training, one more would be reset at every step
-            self.add_state("tally", torch.zeros(4), dist_reduce_fx="sum")
+            self.add_state("tally", torch.zeros(5), dist_reduce_fx="sum")
         return self
 
     def update(self, preds: Tensor, target: Tensor) -> None:
@@ -59,7 +61,7 @@ class _AnyLabels(Metric):
 
     def _add_tally(self, preds: Tensor, labels: Tensor | None) -> None:
         if "tally" not in self._defaults:
-            self.add_state("tally", torch.zeros(4, device=preds.device), dist_reduce_fx="sum")
+            self.add_state("tally", torch.zeros(5, device=preds.device), dist_reduce_fx="sum")
         if labels is None:  # they fit the outputs in no way
             self.tally += 1
             return
@@ -67,11 +69,12 @@ class _AnyLabels(Metric):
         if channels(preds) > 1:
             no_class = (~are_probabilities(labels) | ((labels.sum(dim=1) == 0) & self._may_have_no_class)).sum()
         score = self._score_each(preds.float(), labels.clamp(0, 1)).where(scored, 0).sum()
-        self.tally += torch.stack([scored.sum(), score, no_class, (scored & ~are_bits(labels)).sum()])
+        no_bit, no_probability = (scored & ~are_bits(labels)).sum(), ((preds < 0) | (preds > 1)).sum()
+        self.tally += torch.stack([scored.sum(), score, no_class, no_bit, no_probability])
 
     def compute(self) -> Any:
         """Return the score for the labels' kind, or no result for quantities."""
-        no_class, no_bit = self.tally[2:].tolist() if "tally" in self._defaults else (0, 0)
+        scored, _, no_class, no_bit, no_probability = self.tally.tolist() if "tally" in self._defaults else [0] * 5
         if not no_class:
             return self._class_score()
         if no_bit:
@@ -80,7 +83,19 @@ class _AnyLabels(Metric):
                 "regression, give ComposerClassifier train_metrics= and val_metrics=, such as MeanSquaredError()."
             )
             return {}
+        if self._is_guess and scored >= _ENOUGH:
+            self._check_range(in_range=not no_probability)
         return self._binary_score(self.tally[1] / self.tally[0])
+
+    def _check_range(self, in_range: bool) -> None:
+        if in_range != self._gives_probabilities:
+            self._is_guess = False
+            taken, seen = ("logits", "all") if in_range else ("probabilities", "not all")
+            warn(
+                f"{type(self).__name__} takes the outputs for {taken}, but {seen} of them lie between 0 and 1. If that "
+                "is wrong, pass loss_fn=nn.BCELoss() for probabilities, or give ComposerClassifier train_metrics= and "
+                "val_metrics=."
+            )
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from composer_core.basics._labels import BINARY_LOSSES, SOFTMAX_LOSSES, channels, one_per_output, torch_loss
 from composer_core.basics._messages import warn
@@ -52,7 +53,7 @@ class ComposerClassifier(ComposerModel):
         self._loss_fn = loss_fn
         self._metrics = {True: train_metrics, False: val_metrics}
         self.ignore_index = _option(loss_fn, "ignore_index", self.ignore_index)
-        self.needs_class_indices = isinstance(loss_fn, nn.NLLLoss) or loss_fn is nn.functional.nll_loss
+        self.needs_class_indices = isinstance(loss_fn, nn.NLLLoss) or loss_fn is functional.nll_loss
 
     @property
     def train_metrics(self) -> Any:
@@ -106,8 +107,7 @@ class ComposerClassifier(ComposerModel):
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
         scored = labels.long() != self.ignore_index
-        class_weights = _option(self._loss_fn, "weight", None)
-        if class_weights is None or torch_loss(self._loss_fn) in BINARY_LOSSES:
+        if (class_weights := _dividing_weights(self._loss_fn)) is None:
             return scored.sum()
         return (class_weights[labels.long() * scored] * scored).sum()
 
@@ -134,8 +134,7 @@ class ComposerClassifier(ComposerModel):
 
             from composer_core.basics import _default_metrics as default
 
-            last = [layer for layer in self.module.modules() if not list(layer.children())][-1]
-            task = (torch_loss(self._loss_fn), isinstance(last, nn.Sigmoid), is_train)
+            task = (torch_loss(self._loss_fn), _ends_in_sigmoid(self.module), is_train)
             kind = default.BinaryAccuracy if self.num_classes == 1 else default.MulticlassAccuracy
             accuracy = kind(self.num_classes, self.ignore_index).set_up(*task)
             self._metrics[is_train] = (
@@ -195,6 +194,22 @@ def _field(batch: Any, position: int) -> Any:
 def _option(loss_fn: Any, name: str, default: Any) -> Any:
     """Return a setting of a loss module or of a ``functools.partial``."""
     return getattr(loss_fn, "keywords", {}).get(name, getattr(loss_fn, name, default))
+
+
+def _dividing_weights(loss_fn: Any) -> Tensor | None:
+    """Return a loss's class weights, unless its mean is over the labels' number all the same."""
+    weights = _option(loss_fn, "weight", None)
+    if not isinstance(weights, Tensor) or weights.ndim != 1 or _option(loss_fn, "reduction", "mean") == "none":
+        return None
+    function = getattr(loss_fn, "func", None)
+    is_margin = isinstance(loss_fn, nn.MultiMarginLoss) or function is functional.multi_margin_loss
+    return None if is_margin or torch_loss(loss_fn) in BINARY_LOSSES else weights
+
+
+def _ends_in_sigmoid(module: nn.Module) -> bool:
+    reshapes = (nn.Flatten, nn.Unflatten, nn.Identity)
+    layers = [layer for layer in module.modules() if not list(layer.children()) and not isinstance(layer, reshapes)]
+    return bool(layers) and isinstance(layers[-1], nn.Sigmoid)
 
 
 def _last_width(module: nn.Module) -> int | None:

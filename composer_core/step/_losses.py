@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from composer_core.step._soft_targets import SoftTargets
 
 Weight = float | Tensor
 _CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
-_MEAN = 1  # torch's number for the reduction
+_ARITHMETIC = {f"{name}Backward{form}" for name in ("Add", "Sub", "Mul", "Div") for form in (0, 1)}
+_MEAN, _SUM = 1, 2  # torch's numbers for the reductions
 
 
 def named_losses(loss: Any) -> dict[str, Tensor]:
@@ -92,25 +93,41 @@ def shares_of_update(state: State, weights: Sequence[Weight]) -> list[Weight]:
 
 def true_denominator(loss: Tensor) -> float | None:
     """Return what a loss on the host was divided by, if it is torch's mean cross entropy. Ask before the backward."""
-    node: Any = loss.grad_fn
-    is_known = node is not None and node.name() in _CROSS_ENTROPIES and node._saved_reduction == _MEAN
-    return float(node._saved_total_weight) if is_known else None
+    return next(_denominators(loss.grad_fn, depth=0), None)
+
+
+def _denominators(node: Any, depth: int) -> Iterator[float]:
+    """Yield what each mean cross entropy among a loss's terms was divided by, looking through ``depth`` operations."""
+    name = None if node is None else node.name()
+    if name in _CROSS_ENTROPIES and node._saved_reduction == _MEAN:
+        yield float(node._saved_total_weight)
+    elif name in _ARITHMETIC and depth:
+        for term, _ in node.next_functions:
+            yield from _denominators(term, depth - 1)
 
 
 class ShareCheck:
     """Warns once if an update's microbatches are not weighed in proportion to what their losses were divided by."""
 
     def __init__(self) -> None:
-        self._whole: float | None = None
+        self._wholes: list[float] = []
         self._has_warned = False
 
-    def see(self, loss: Tensor, share: Weight, is_first: bool) -> None:
-        """Compare the whole update's denominator, as this microbatch implies it, with the last one's."""
-        last, self._whole = None if is_first else self._whole, None
-        if self._has_warned or not share or loss.dtype in HALF or (terms := true_denominator(loss)) is None:
+    def see(self, loss: Tensor, share: Weight, is_first: bool, is_mixed: bool) -> None:
+        """Compare the whole update's denominators, as this microbatch implies them, with the last one's."""
+        last, self._wholes = [] if is_first else self._wholes, []
+        if self._has_warned or not share or loss.dtype in HALF:
             return
-        self._whole = terms / float(share)
-        if last is not None and not math.isclose(last, self._whole, rel_tol=0.01):
+        depth = 0 if is_mixed else 4  # the terms of several label sets are in proportion only together
+        self._wholes = [terms / float(share) for terms in _denominators(loss.grad_fn, depth)]
+        agree = [math.isclose(*pair, rel_tol=0.01) for pair in zip(last, self._wholes, strict=False)]
+        if not is_first and getattr(loss.grad_fn, "_saved_reduction", None) == _SUM:
+            self._has_warned = True
+            warn(
+                "The loss is a sum over its samples, and microbatches' losses are averaged, so the gradient is smaller "
+                "than the whole batch's would be. Use reduction='mean', with a learning rate to match."
+            )
+        elif agree and not any(agree):  # of several terms, the model can report only one's
             self._has_warned = True
             warn(
                 "The loss has class weights or ignored labels that the model does not report, so microbatches give "

@@ -18,8 +18,8 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
-def warn_of_half_weights(optimizers: Sequence[Optimizer]) -> None:
-    """Warn if weights that are trained cannot hold a small update. Frozen ones may have any type."""
+def warn_of_half_weights(optimizers: Sequence[Optimizer]) -> bool:
+    """Warn if weights that are trained cannot hold a small update, and return whether. Frozen ones may be any type."""
     held = (weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"])
     if coarse := [weight.dtype for weight in held if weight.requires_grad and weight.dtype in HALF]:
         warn(
@@ -27,3 +27,4 @@ def warn_of_half_weights(optimizers: Sequence[Optimizer]) -> None:
             f"1/{round(2 / torch.finfo(coarse[0]).eps)} of a weight is rounded away, unless the optimizer makes up for "
             "that. Keep them in float32 with model.float(), and pass precision='amp_bf16' for speed."
         )
+    return bool(coarse)

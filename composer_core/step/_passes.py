@@ -32,7 +32,7 @@ from composer_core.step._losses import (
     weighted,
 )
 from composer_core.step._metrics import MetricSet
-from composer_core.step._numbers import warn_of_half_weights, widened
+from composer_core.step._numbers import widened
 
 
 class Passes:
@@ -53,7 +53,6 @@ class Passes:
         is_alone = type(state.parallelism) is Parallelism
         self._loss_in_parallel = self._loss if is_alone else functools.partial(state.parallelism.forward, self._loss)
         self._share_check = ShareCheck() if self._is_on_host and not claims_on(state, "weigh_loss") else None
-        warn_of_half_weights(state.optimizers)
         self.metrics = MetricSet(state, is_train=True)
         self._score = engine.timed("train_metrics", "metrics", self._update_metrics)
 
@@ -113,7 +112,7 @@ class Passes:
         """Return the losses times their share. A mean over nothing becomes zero, and any other NaN stays."""
         total = losses["total"]
         if self._share_check and share is not None:
-            self._share_check.see(total, share, is_first)
+            self._share_check.see(total, share, is_first, is_mixed=microbatch.targets is not None)
         if self._is_on_host and math.isnan(total.item()) and true_denominator(total) == 0:
             share = 0
         elif share is None and (share := self._lone_share(microbatch)) is None:

@@ -8,6 +8,7 @@ from composer_core.basics._frozen import trains
 from composer_core.basics._messages import warn
 from composer_core.basics._tensors import plain_name
 from composer_core.engine.state import State
+from composer_core.step._numbers import warn_of_half_weights
 from composer_core.trainer._modes import is_dropout, parts_in_eval_mode
 
 
@@ -17,10 +18,12 @@ class ParameterChecks:
     def __init__(self, state: State) -> None:
         self._state = state
         self._told: set[str] = set()
+        self._told_of_half_weights = False
 
     def check(self) -> None:
-        """Warn of parameters that only the model or only an optimizer has, and of dropout that is left off."""
+        """Warn of parameters that only the model or an optimizer has, of 16-bit ones, and of dropout left off."""
         self._check_optimizers()
+        self._told_of_half_weights = self._told_of_half_weights or warn_of_half_weights(self._state.optimizers)
         for name, part in parts_in_eval_mode(self._state.model):
             layers = [layer for layer in part.modules() if not layer.training]
             learns = trains(part) and any(one.requires_grad for layer in layers for one in layer.parameters(False))
