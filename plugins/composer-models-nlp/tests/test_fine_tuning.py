@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from composer import Trainer
-from composer.metrics import CrossEntropy, MaskedAccuracy
+from composer.metrics import CrossEntropy, LanguageCrossEntropy, MaskedAccuracy
 from composer.models import (
     HuggingFaceModel,
     create_bert_classification,
@@ -180,3 +180,25 @@ def test_a_checkpoint_that_describes_only_its_one_adapter_is_exported(tmp_path):
     write_huggingface_pretrained_from_composer_checkpoint(fit(model).save_checkpoint(tmp_path / "run.pt"), tmp_path)
     exported = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     torch.testing.assert_close(exported(IDS).logits, model.eval()(TEXT).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learnt_prompt_is_trained_in_microbatches_and_scored_as_by_peft_itself(kind):
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, initializer_range=0.5))
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    model = HuggingFaceModel(net, peft_config=config, metrics=[LanguageCrossEntropy()])
+    batch = {"input_ids": IDS, "labels": IDS.clone()}
+    batch["labels"][:2, 2:] = -100
+    (prompt,) = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    expected = prompt - torch.autograd.grad(model.model(**batch).loss, prompt)[0]
+    options = {"max_duration": "1ba", "device_train_microbatch_size": 2, "device": "cpu", "progress_bar": False}
+    optimizer = torch.optim.SGD([prompt], lr=1)
+    trainer = Trainer(model=model, train_dataloader=[batch], eval_dataloader=[batch], optimizers=optimizer, **options)
+    trainer.fit()
+    torch.testing.assert_close(prompt, expected)
+    torch.testing.assert_close(trainer.state.eval_scores["eval"]["LanguageCrossEntropy"], model.model(**batch).loss)
+
+
+def test_a_token_metric_refuses_logits_for_other_positions_than_the_labels():
+    with pytest.raises(ValueError, match="a label for each position"):
+        MaskedAccuracy().update(torch.zeros(4, 10, 8), IDS)

@@ -44,6 +44,13 @@ def trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
+def prompt_length(model: Any) -> int:
+    """Return the positions that a learnt prompt puts before a decoder's tokens. A prefix lies in the cache instead."""
+    config: Any = getattr(model, "active_peft_config", None)
+    is_prompt = getattr(config, "is_prompt_learning", False) and config.task_type == "CAUSAL_LM"
+    return int(config.num_virtual_tokens) if is_prompt and config.peft_type not in ("PREFIX_TUNING", "CARTRIDGE") else 0
+
+
 def warn_of_a_frozen_head(model: Any) -> None:
     """Warn if an adapter trains below a frozen task head, which ``from_pretrained`` has often just drawn at random."""
     base = without_peft(model)

@@ -28,8 +28,13 @@ class _TokenMean(Metric):
 
     def update(self, output: Any, target: Tensor) -> None:
         """Add logits ``(..., vocabulary)``, or outputs that hold them, and the token that each should predict."""
-        target = target.reshape(-1)
-        self.total += self._sum(logits_of(output).reshape(len(target), -1), target)
+        logits, target = logits_of(output), target.reshape(-1)
+        if logits.shape[:-1].numel() != len(target):
+            raise ValueError(
+                f"{type(self).__name__} got logits of shape {tuple(logits.shape)} for {len(target)} labels. It needs "
+                "a label for each position, and the vocabulary on the last axis."
+            )
+        self.total += self._sum(logits.reshape(len(target), -1), target)
         self.tokens += (target != self.ignore_index).sum()
 
     def compute(self) -> Tensor:

@@ -15,7 +15,7 @@ from composer_core.loss import soft_cross_entropy
 from composer_core.model import ComposerModel, MetricSpec
 from composer_core.targets import logits_of
 from composer_core.weights import eval_mode
-from composer_models_nlp._adapters import trains, warn, warn_of_a_frozen_head, with_peft, without_peft
+from composer_models_nlp._adapters import prompt_length, trains, warn, warn_of_a_frozen_head, with_peft, without_peft
 from composer_models_nlp._pretrained import describe
 from composer_models_nlp._shift import shifts_labels
 
@@ -74,7 +74,7 @@ class HuggingFaceModel(ComposerModel):
         self.shift_labels = shifts_labels(base) if shift_labels is None else shift_labels
         self.train_metrics = _by_name(metrics)
         self.val_metrics = _by_name(metrics if eval_metrics is None else eval_metrics)
-        self._arguments = _arguments_of(base)
+        self._arguments, self._prompt_length = _arguments_of(base), prompt_length(self.model)
         self._is_classifier = _is_plain_classifier(base)
         # Any other loss is computed inside the model, from the batch's own labels.
         self.needs_class_indices = not self._is_classifier
@@ -120,7 +120,7 @@ class HuggingFaceModel(ComposerModel):
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
-        if self.shift_labels and "shift_labels" not in batch:
+        if self.shift_labels and "shift_labels" not in batch and not self._prompt_length:  # which predicts the first
             labels = labels[..., 1:]
         return (labels != self.ignore_index).sum()
 
@@ -142,6 +142,8 @@ class HuggingFaceModel(ComposerModel):
         labels = batch.get("shift_labels")
         if labels is None:
             labels = batch["labels"]
+            if self._prompt_length and _is_ready_made(metric) and _logits(outputs).shape[1] > labels.shape[1]:
+                labels = F.pad(labels, (self._prompt_length, 0), value=self.ignore_index)
             labels = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index) if self.shift_labels else labels
         if isinstance(outputs, (Mapping, tuple)) and _is_ready_made(metric):
             outputs = _logits(outputs)
