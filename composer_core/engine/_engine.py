@@ -34,6 +34,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _EVENT_NAMES = [event.value for event in Event]
 # What a method sets up before one of these steps it undoes afterwards, so the order is that of a stack.
 _REVERSED = ("after_forward", "after_loss", "after_backward")
+_PLAIN_HOOK = hookimpl(lambda state, logger: None)
 
 
 @dataclass
@@ -180,8 +181,11 @@ class Engine:
 
         @hookimpl
         def step(state: State, logger: Logger) -> None:
+            was_stopped = state.stop_requested
             run = bool(algorithm.match(event, state))
             exit_code = apply(event, state, logger) if run else None
+            if state.stop_requested and not was_stopped:
+                state._progress.note_stopper(algorithm)
             traces[key] = Trace(name, event, exit_code, order, run)
             if run and self._log_traces:
                 logger.log_traces({f"algorithm_traces/{key}": 1 if exit_code is None else exit_code})
@@ -191,7 +195,8 @@ class Engine:
     def _callback_steps(self, event: Event) -> Iterator[tuple[Any, Any]]:
         for name, callback in by_class_name(self.state.callbacks).items():
             if (method := _listener(callback, event)) is not None:
-                yield callback, _callback_step(self.timed(f"{name}/{event}", "callback", method), method)
+                call = self.timed(f"{name}/{event}", "callback", method)
+                yield callback, _callback_step(self.state, callback, call, method)
 
     def close(self) -> None:
         """Close every callback, once. One that fails is reported and does not keep the others open."""
@@ -234,10 +239,16 @@ def _listener(callback: Any, event: Event) -> Callable[..., Any] | None:
     return method if _overrides(callback, event.value) else None
 
 
-def _callback_step(call: Callable[..., Any], method: Any) -> Any:
-    if is_marked(method):
-        return call  # pluggy reads its arguments and options
-    return hookimpl(lambda state, logger: call(state, logger))
+def _callback_step(state: State, callback: Any, call: Callable[..., Any], method: Any) -> Any:
+    def step(*arguments: Any) -> Any:
+        was_stopped = state.stop_requested
+        result = call(*arguments)
+        if state.stop_requested and not was_stopped:
+            state._progress.note_stopper(callback)
+        return result
+
+    # pluggy reads a hook's arguments and options from the function that it wraps, and passes them by position
+    return functools.wraps(method if is_marked(method) else _PLAIN_HOOK)(step)
 
 
 def _check_spelling(callback: Any) -> None:

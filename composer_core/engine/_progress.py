@@ -19,9 +19,14 @@ class Progress:
         self.waiting: dict[str, Any] = {}
         self.unsettled: list[Callable[[], None]] = []  # restoring that waits for callbacks to see FIT_START
         self.fits: Callable[[], list[dict[str, Any]]] = list  # the script's fits so far, for the manifest
-        self.stopper: object = None  # the callback or method that called stop_training()
+        self.stopper: object = None  # the callback or method during whose event the stop was asked for
         self.stand_ins: dict[str, Any] = {}  # what is saved for callbacks that are ahead of a rerun script's clock
         self._parts: dict[str, Serializable] = {}
+
+    def note_stopper(self, participant: object) -> None:
+        """Keep the first to be named: the event in which it stopped the fit may be inside another's."""
+        if self.stopper is None:
+            self.stopper = participant
 
     def settle(self) -> None:
         """Finish restoring."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -195,9 +193,6 @@ class State:
     def stop_training(self) -> None:
         """End the fit after the current batch, on every rank. With ``autoresume`` it stays ended."""
         self.stop_requested = True
-        callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe())]
-        participants = {id(one) for one in (*self.callbacks, *self.algorithms)}
-        self._progress.stopper = next((one for one in callers if id(one) in participants), None)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint holds under ``"state"``, with the run's own tensors. Call it on every rank."""
