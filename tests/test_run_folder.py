@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
 import shutil
 import signal
@@ -14,7 +15,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
-from composer import Callback
+from composer import Algorithm, Callback, hookimpl
 from composer.callbacks import CheckpointSaver, EarlyStopper
 from composer.models import ComposerClassifier
 from composer.utils import dist
@@ -191,6 +192,46 @@ def test_in_one_process_the_folder_passes_from_an_idle_trainer_but_not_from_a_fi
     assert (idle.state.timestamp.batch, run().state.timestamp.batch) == (5, 10)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_idle_trainer_gives_way_to_a_process_that_it_started_and_to_no_other(tiny, run, tmp_path):
+    ours, theirs = multiprocessing.Pipe()
+
+    def wait(state=None):
+        theirs.send("waiting")
+        theirs.poll(120) and theirs.recv()
+
+    def job():
+        torch.set_num_threads(1)
+        trainer = tiny.trainer(save_folder=tmp_path, autoresume=True, callbacks=tiny.At("batch_start", 6, wait))
+        trainer.fit(duration="2ep")
+        wait()
+
+    idle, child = (
+        tiny.fit(save_folder=tmp_path, max_duration="1ep"),
+        multiprocessing.get_context("fork").Process(target=job),
+    )
+    child.start()
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(child.kill)
+        assert ours in multiprocessing.connection.wait([ours, child.sentinel], 120) and ours.recv()
+        with pytest.raises(CheckpointError, match=f"in use by process {child.pid}"):
+            idle.fit(duration="1ep")
+        idle.close()
+        ours.send("go on")
+        assert ours.poll(120)
+        with pytest.raises(CheckpointError, match=f"process {child.pid} .* not fitting"):
+            run()
+    child.join()
+    assert batches_in(tmp_path) == [5, 10]
+
+
+def test_a_folder_that_was_removed_under_an_idle_trainer_is_locked_anew(tiny, run, tmp_path):
+    idle, locks = tiny.fit(save_folder=tmp_path, max_duration="1ba"), []
+    shutil.rmtree(tmp_path)
+    run(tiny.At("batch_start", 1, lambda state: idle.close() or locks.extend(tmp_path.glob(".*.lock"))))
+    assert len(locks) == 1
+
+
 def test_a_checkpoint_that_a_live_job_prunes_while_it_is_read_gives_way_to_the_next(tiny, run, tmp_path, monkeypatch):
     run(crash_at=3)
     fetch = LocalFolder.fetch
@@ -310,6 +351,32 @@ def test_a_stopped_run_stays_stopped(tiny, run, batch, event, interval):
 def test_a_stopped_run_goes_on_once_its_stopper_or_its_duration_is_changed(run, callbacks, duration, end):
     run(StopAt(3))
     assert run(*callbacks, max_duration=duration).state.timestamp.batch == end
+
+
+def stop_at_three(state):
+    if state.timestamp.batch == 3:
+        state.stop_requested = True
+
+
+class StoppingHook:
+    @hookimpl
+    def batch_end(self, state):
+        stop_at_three(state)
+
+
+class StoppingMethod(Algorithm):
+    def match(self, event, state):
+        return event == "batch_end"
+
+    def apply(self, event, state, logger):
+        stop_at_three(state)
+
+
+def test_a_stop_is_put_down_to_the_hook_or_method_that_made_it_and_not_to_one_that_follows(tiny, run, tmp_path):
+    for name, hooks, methods in (("StoppingHook", [StoppingHook()], []), ("StoppingMethod", [], [StoppingMethod()])):
+        run(*hooks, StopAt(99), algorithms=methods, save_folder=tmp_path / name)
+        assert manifest(tmp_path / name)["fits"][0]["stop"]["by"].startswith(name)
+        assert run(StopAt(99), save_folder=tmp_path / name).state.timestamp.batch == 10
 
 
 def test_a_run_that_stopped_early_goes_on_only_with_more_patience(tiny, run):

@@ -25,14 +25,14 @@ def holding_folders(state: State) -> Iterator[None]:
     try:
         for saver, lock in zip(savers, locks, strict=True):
             saver._take(state)
-            lock.is_busy = True
+            lock.set_busy(True)
         yield
     except BaseException:
         for lock in locks:
             lock.release()
         raise
     for lock in locks:
-        lock.is_busy = False
+        lock.set_busy(False)
 
 
 @contextlib.contextmanager
