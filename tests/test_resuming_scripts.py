@@ -1,6 +1,7 @@
 """Scripts that do more than one fit with one saver, run again after a crash."""
 
 import contextlib
+import copy
 import itertools
 import json
 import random
@@ -69,6 +70,38 @@ def test_code_between_two_fits_takes_effect_once(check_resumes, between):
         return run
 
     check_resumes(script, 3, 5, 7)
+
+
+def halve_the_head(state, initial):
+    state.model.layers[-1].weight.data *= 0.5
+
+
+def replace_the_optimizer(state, initial):
+    state.optimizers = torch.optim.SGD(state.model.parameters(), lr=0.1, momentum=0.9)
+
+
+def load_the_same_weights(state, initial):
+    state.model.load_state_dict(initial)
+
+
+@pytest.mark.parametrize("before", [halve_the_head, replace_the_optimizer, load_the_same_weights])
+def test_code_before_the_first_fit_takes_effect_once(tiny, check_resumes, before):
+    def script(build):
+        model = tiny.Net()
+        initial, run = copy.deepcopy(model.state_dict()), build(model=model, max_duration="1ep")
+        before(run.state, initial)
+        run.fit()
+        return run
+
+    check_resumes(script, 3)
+
+
+def test_a_change_to_the_weights_that_only_the_resumed_script_makes_takes_effect(tiny, tmp_path):
+    tiny.fit(save_folder=tmp_path, autoresume=True, max_duration="2ba")
+    run = tiny.trainer(save_folder=tmp_path, autoresume=True, max_duration="2ba")
+    clear_the_head(run.state)
+    run.fit()
+    assert not run.state.model.layers[-1].weight.any()
 
 
 def three_stages(build, *callbacks, **arguments):

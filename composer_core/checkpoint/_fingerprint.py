@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils import data
 
 from composer_core.basics.batches import map_tensors
@@ -23,7 +24,7 @@ _FEW = 8  # a list this short is a record, such as a TensorDataset's tensors, an
 _DEPTH = 5
 # The customary attributes, with or without an underscore. Others may be caches or counters, which would cry wolf.
 _SAMPLES = ("tensors", "data", "inputs", "images", "tokens", "fields", "samples", "items", "pairs", "slices", "indices")
-_CONTENTS = {*_SAMPLES, "targets", "labels", "files", "paths", "urls"}
+_CONTENTS = {*_SAMPLES, "targets", "labels", "files", "paths", "urls", "features", "texts", "x", "X", "y", "Y"}
 _WRAPPED = ("dataset", "_whole")
 
 
@@ -91,8 +92,19 @@ def _spread(length: int, count: int) -> Sequence[int]:
 def state_checksum(state: State) -> int:
     """Return a checksum of this rank's weights and generators, which the script's code after a fit goes on from."""
     generators = state._progress.waiting.get("rng") or get_rng_state()
-    checksum = hash((*generators["python"][1], generators["numpy"][1])) & 0xFFFFFFFF
+    start = hash((*generators["python"][1], generators["numpy"][1])) & 0xFFFFFFFF
+    arrays = [generators["numpy"][0], generators["torch"], generators.get("cuda")]
+    return _checksum([dict(state.model.state_dict()), state.weight_sets, arrays], start)
 
+
+def model_fingerprint(state: State) -> object:
+    """Return what changes when the optimizers are replaced or the weights are written to, even with the same values."""
+    writes = [one._version for one in state.model.parameters() if not (is_lazy(one) or one.is_inference())]
+    groups = [(id(one), len(group["params"])) for one in state.optimizers for group in one.param_groups]
+    return writes, groups, _checksum(dict(state.model.state_dict()))  # a write through .data is not counted
+
+
+def _checksum(tensors: Any, checksum: int = 0) -> int:
     def add(tensor: Tensor) -> Tensor:
         nonlocal checksum
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -101,6 +113,5 @@ def state_checksum(state: State) -> int:
             checksum = zlib.crc32(raw.numpy().data, checksum)
         return tensor
 
-    arrays = [generators["numpy"][0], generators["torch"], generators.get("cuda")]
-    map_tensors(add, [dict(state.model.state_dict()), state.weight_sets, arrays])
+    map_tensors(add, tensors)
     return checksum

@@ -43,9 +43,9 @@ class Restoration:
         exclude_algorithms: Names of methods whose surgery and state are left out.
 
     Attributes:
-        is_of_a_later_fit: Whether the script's earlier fits, and its code between them, are still to come. Then call
-            :meth:`reapply` before training goes on.
-        misfit: Why such a checkpoint does not fit the model as it stands before that code, if it does not.
+        is_ahead_of_the_script: Whether the script has yet to repeat what the checkpoint holds already: earlier fits, or
+            changes to the model before the first. Then call :meth:`reapply` before training goes on.
+        misfit: Why a later fit's checkpoint does not fit the model as it is built, if it does not.
     """
 
     def __init__(
@@ -77,7 +77,9 @@ class Restoration:
             self._contents, self._saved = {}, {k: v for k, v in self._saved.items() if k in ("model", "surgery")}
         self.seed: int | None = self._saved.get("seed")
         self.run_name: str | None = self._saved.get("run_name") if is_autoresume else None
-        self.is_of_a_later_fit = is_autoresume and len(self._saved.get("fits", {}).get("starts", ())) > 1
+        fits = self._saved.get("fits", {}).get("starts", ()) if is_autoresume else ()
+        self._is_of_a_later_fit = len(fits) > 1
+        self.is_ahead_of_the_script = self._is_of_a_later_fit or any(fit.get("follows_changes") for fit in fits)
 
     def with_surgery(self, algorithms: Sequence[Algorithm]) -> list[Algorithm]:
         """Return the methods given, after those that built the saved model, in the order that they built it."""
@@ -117,9 +119,9 @@ class Restoration:
         optimizers = by_class_name(state.optimizers)
         self._changed = {name: changed_settings(one, self._configured.get(name)) for name, one in optimizers.items()}
         try:
-            self._load_model(state, for_now=self.is_of_a_later_fit)
+            self._load_model(state, for_now=self.is_ahead_of_the_script)
         except CheckpointError as error:
-            if not self.is_of_a_later_fit:
+            if not self._is_of_a_later_fit:
                 raise
             self.misfit = error  # the code between the fits may yet change the model
         for name in self._averaged - (optimizers.keys() & saved.get("optimizers", {}).keys()):
@@ -127,7 +129,7 @@ class Restoration:
                 f"The checkpoint's result is the average of {name}, and these are its training weights. Load all of it "
                 f"into a Trainer that has {name}."
             )
-        self._load_run(state, copies=self.is_of_a_later_fit)
+        self._load_run(state, copies=self.is_ahead_of_the_script)
         self._hand_over_progress(state, ("fits", "evaluations") if self.is_autoresume else ())
 
     def rewind(self, state: State, end: Restoration, present: Restoration) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from composer_core.basics._messages import warn
 from composer_core.basics.serializable import Serializable
 from composer_core.basics.time import Time, Timestamp, TimeUnit
+from composer_core.checkpoint._fingerprint import model_fingerprint
 from composer_core.engine.state import State
 from composer_core.trainer._endings import Stoppers, note_ending
 
@@ -22,7 +23,13 @@ class Fits(Serializable):
         self._starts: list[dict[str, Any]] = []
         self._calls = 0
         self._reason: str | None = None  # why the present call ended
+        self._as_built: object = None
         self.stoppers = Stoppers(state)
+
+    def note_as_built(self) -> None:
+        """In a new run, begin to watch for changes to the model that the script makes before its first call."""
+        if not self._starts:
+            self._as_built = model_fingerprint(self._state)
 
     @property
     def index(self) -> int:
@@ -50,6 +57,7 @@ class Fits(Serializable):
                 "closes_earlier": closes_earlier,
                 "follows_stop": state.stop_requested,
                 "keeps_target": keeps_target,
+                "follows_changes": not index and self._has_changed_since_built(),
             }
             self._starts.append({"timestamp": state.timestamp.state_dict(), **flags})
         if duration is not None:
@@ -63,6 +71,9 @@ class Fits(Serializable):
             return False
         del self._starts[index + 1 :]
         return True
+
+    def _has_changed_since_built(self) -> bool:
+        return self._as_built is not None and self._as_built != model_fingerprint(self._state)
 
     def _set_clock(self, reset_time: bool, has_new_data: bool) -> None:
         state = self._state

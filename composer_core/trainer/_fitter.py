@@ -245,3 +245,7 @@ class Fitter:
         self._state._progress.fits = self._fits.summary
         if restoration is not None:
             self._resumption = Resumption(self._state, self._engine.logger, restoration, self._fits)
+
+    def note_as_built(self) -> None:
+        """Call this once the Trainer is built, if the script may be run again."""
+        self._fits.note_as_built()

@@ -166,7 +166,7 @@ class Resumption:
         state = self._state
         if self._present is not self._latest:
             self._logger.destinations, state._progress.stand_ins = self._destinations, {}
-        if self._latest.is_of_a_later_fit:
+        if self._latest.is_ahead_of_the_script:
             clock = state.timestamp
             self._latest.reapply(state, self._present)
             state.timestamp = state.previous_timestamp = clock

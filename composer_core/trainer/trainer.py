@@ -199,6 +199,8 @@ class Trainer:
             restoration.apply(state)
         self._fitter.resume_fits(restoration if restoration and restoration.is_autoresume else None)
         self.engine.on.after_load()
+        if autoresume:
+            self._fitter.note_as_built()
 
         self._mode = deterministic if deterministic_mode else contextlib.nullcontext
         self._lacks_optimizer, self._prediction = not ensure_tuple(optimizers), (0, 0)
