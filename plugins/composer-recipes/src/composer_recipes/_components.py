@@ -93,7 +93,7 @@ class Component:
         if type(value) is float and "int" in accepted and value.is_integer():
             return int(value)
         expected = " or ".join(description for name, description in _PLAIN_TYPES.items() if name in accepted)
-        raise self.error(f"needs {expected} for {parameter.name!r}, and got {value!r}.")
+        raise self.error(f"needs {expected} for {parameter.name!r}, and got {value!r:.200}.")
 
 
 def find_component(recipe: _Tables, section: str, name: str) -> Component:
