@@ -140,3 +140,18 @@ def test_parameters_can_be_exchanged_in_an_optimizer_by_hand():
     optimizer = torch.optim.SGD([{"params": [kept]}, {"params": [old]}])
     module_surgery.update_params_in_optimizer([old], [new], optimizer)
     assert [id(group["params"][0]) for group in optimizer.param_groups] == [id(kept), id(new)]
+
+
+def test_a_hook_may_wrap_the_others(tiny):
+    seen = []
+
+    class Wrapper:
+        @hookimpl(wrapper=True)
+        def batch_end(self):
+            seen.append("before")
+            results = yield
+            seen.append("after")
+            return results
+
+    tiny.fit(callbacks=[Wrapper(), tiny.At("batch_end", 1, lambda state: seen.append("inside"))], max_duration="1ba")
+    assert seen == ["before", "inside", "after"]

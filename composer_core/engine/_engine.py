@@ -194,7 +194,10 @@ class Engine:
 
     def _callback_steps(self, event: Event) -> Iterator[tuple[Any, Any]]:
         for name, callback in by_class_name(self.state.callbacks).items():
-            if (method := _listener(callback, event)) is not None:
+            method = _listener(callback, event)
+            if is_marked(method) and inspect.isgeneratorfunction(method):  # pluggy takes a wrapper only as it is
+                yield callback, method
+            elif method is not None:
                 call = self.timed(f"{name}/{event}", "callback", method)
                 yield callback, _callback_step(self.state, callback, call, method)
 
