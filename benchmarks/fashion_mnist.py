@@ -34,12 +34,12 @@ LABELS = {
 SGD = {"momentum": 0.9, "nesterov": True}
 BASELINE = {
     "optimizer": "AdamW",
-    "lr": 0.02,
-    "weight_decay": 0.03,
-    "beta2": 0.999,
-    "batch": 64,
+    "lr": 0.01,
+    "weight_decay": 0.01,
+    "beta2": 0.99,
+    "batch": 64,  # 32 scores the same, and takes half as long again
     "smoothing": 0.1,
-    "logit_scale": 4.0,
+    "logit_scale": 8.0,
     "init_scale": 1.0,
     "warm_up": 100,
     "decay": 0.7,
@@ -47,11 +47,11 @@ BASELINE = {
 }
 SETTINGS = {
     "composer": {"epochs": None},  # the recipe's own
-    "plain": {**BASELINE, "epochs": 3.5},
-    "mosaicml": {**BASELINE, "epochs": 3.5},
-    "mosaicml resizing": {**BASELINE, "epochs": 5},
+    "plain": {**BASELINE, "epochs": 3},
+    "mosaicml": {**BASELINE, "epochs": 3},
+    "mosaicml resizing": {**BASELINE, "epochs": 4},
 }
-TRIAL_EPOCHS = 2
+FIRST_TRIAL = {**BASELINE, "lr": 0.02, "weight_decay": 0.03, "beta2": 0.999, "logit_scale": 4.0, "epochs": 2}
 MOVES = [
     [{"lr": 0.01}, {"lr": 0.04}],
     [{"batch": 32}, {"batch": 128}],
@@ -287,7 +287,7 @@ def main() -> None:
     parser.add_argument("--ablate", action="store_true", help="run the recipe without each ingredient instead")
     options = _harness.parse(parser, measure)
     if options.tune:
-        _tuning.search("plain", {**BASELINE, "epochs": TRIAL_EPOCHS}, MOVES, lambda run: 100 - run["accuracy"])
+        _tuning.search("plain", FIRST_TRIAL, MOVES, lambda run: 100 - run["accuracy"])
         return
     groups = [list(ABLATIONS)] if options.ablate else [["composer", "plain"], ["mosaicml", "mosaicml resizing"]]
     runs = _harness.in_turn(options, *(_tuning.chosen(options, names) for names in groups))

@@ -29,12 +29,13 @@ ADAMW = {
     "embedding_std": 0.1,
     "warm_up": 100,
     "decay": 0.8,
-    "steps": 750,
+    "steps": 725,
 }
+MUON = {"lr": 5e-3, "muon_lr": 0.022, "momentum": 0.9, "ns_steps": 3, "warm_up": 15, "embedding_std": 0.05}
 SETTINGS = {
-    "composer": {"steps": None},  # the recipe's own
+    "composer": {"steps": 525},  # the recipe's own 600 end well below the target
     "plain": ADAMW,
-    "plain muon": {**ADAMW, "lr": 5e-3, "muon_lr": 0.015, "momentum": 0.9, "ns_steps": 3, "warm_up": 15, "steps": 520},
+    "plain muon": {**ADAMW, **MUON, "steps": 475},
 }
 MOVES = {
     "plain": [
@@ -45,10 +46,10 @@ MOVES = {
         [{"beta2": 0.95}, {"clip": 1.0}],
         [{"warm_up": 30}, {"warm_up": 200}],
         [{"decay": 0.4}, {"decay": 0.8}],
-        [{"batch": 8, "steps": 1125}, {"batch": 18, "steps": 500}],  # as many tokens
+        [{"batch": 8, "steps": 1088}, {"batch": 18, "steps": 483}],  # as many tokens
         [{"weight_decay": 0.1}, {"lr": 4.5e-3}, {"lr": 6e-3}],
     ],
-    "plain muon": [[{"muon_lr": 0.01}, {"embedding_std": 0.05}]],
+    "plain muon": [[{"muon_lr": 0.01}, {"embedding_std": 0.1}], [{"muon_lr": 0.015}, {"momentum": 0.8}]],
 }
 MODEL = "model.create_gpt2"
 ABLATIONS = {

@@ -6,7 +6,7 @@ import pytest
 
 from composer import __version__
 from composer._cli import main
-from composer_core import _catalogue
+from composer_core.basics import _catalogue
 
 WIDGET = "class SuperWidget: ..."
 

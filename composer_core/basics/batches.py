@@ -190,8 +190,8 @@ def count_samples(batch: Any) -> int:
     """Return the number of samples in ``batch``. Fields that disagree on it are an error."""
     if type(batch) in (tuple, list) and len(batch) == 2:  # the usual pair, on every step
         first, second = batch
-        if type(first) is Tensor is type(second) and first.ndim and second.ndim and first.shape[0] == second.shape[0]:
-            return first.shape[0]
+        if type(first) is Tensor is type(second) and (one := first.shape) and (other := second.shape):
+            return one[0] if one[0] == other[0] else _layout(batch)[0]
     return _layout(batch)[0]
 
 

@@ -292,10 +292,10 @@ class Timestamp:
         epoch, batch, sample, token, batch_in, sample_in, token_in, total, in_epoch, _ = self._values
         after = Timestamp.__new__(Timestamp)
         after._values = (
-            *(epoch, batch + 1, sample + samples, token + tokens),
-            *(batch_in + 1, sample_in + samples, token_in + tokens),
-            *(total + seconds, in_epoch + seconds, seconds),
-        )
+            epoch, batch + 1, sample + samples, token + tokens,
+            batch_in + 1, sample_in + samples, token_in + tokens,
+            total + seconds, in_epoch + seconds, seconds,
+        )  # fmt: skip
         return after
 
     def to_next_epoch(self) -> Timestamp:

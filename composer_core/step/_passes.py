@@ -98,7 +98,9 @@ class Passes:
         on.after_backward()
         if self.metrics.metrics and on is self._engine.on:
             self._score()
-        return dict(zip(losses, map(Tensor.detach, losses.values()), strict=True))
+        for name, loss in losses.items():
+            losses[name] = loss.detach()
+        return losses
 
     def _shares(self, microbatches: Sequence[Microbatch]) -> Sequence[Weight | None]:
         """Return each microbatch's share of the update. A lone one has none, and is never rescaled."""

@@ -25,7 +25,7 @@ class AlternatingUpdates(Algorithm):
         every: Names that get their turn only on the last of every so many batches, such as ``{"generator": 5}``.
     """
 
-    events = (Event.INIT,)
+    events = (Event.BEFORE_LOAD,)
     refuses_sharding = "its gradients come from a backward pass for each optimizer"
 
     def __init__(self, order: Sequence[str] | None = None, every: Mapping[str, int] | None = None) -> None:
