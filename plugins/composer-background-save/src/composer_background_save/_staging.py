@@ -20,6 +20,11 @@ class Staging:
     def __init__(self) -> None:
         self._memory = memoryview(b"")
 
+    def reserve(self, size: int) -> None:
+        """Take this many bytes, and touch them."""
+        self._memory = _allocate(size)
+        torch.frombuffer(self._memory, dtype=torch.uint8)[:: mmap.PAGESIZE] = 0
+
     def copy(self, contents: dict[str, Any]) -> dict[str, Any]:
         """Return ``contents`` with its tensors in this memory. Tied weights and views still share their storage."""
         storages = {_key(tensor): tensor.untyped_storage() for tensor in tensors_in(contents) if _is_plain(tensor)}
@@ -40,6 +45,12 @@ class Staging:
         return map_tensors(copied, contents)  # type: ignore[no-any-return]
 
 
+def room_for(contents: Any) -> int:
+    """Return the bytes that a copy of ``contents`` takes."""
+    storages = {_key(tensor): tensor.untyped_storage() for tensor in tensors_in(contents) if _is_plain(tensor)}
+    return sum(map(_room_for, storages.values()))
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is no more than a view of some bytes."""
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
@@ -56,6 +67,6 @@ def _room_for(storage: UntypedStorage) -> int:
 
 def _allocate(size: int) -> memoryview:
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # Linux's huge pages make the first copy nearly as fast
+    with contextlib.suppress(AttributeError, OSError):  # Linux's huge pages are far fewer to touch
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
