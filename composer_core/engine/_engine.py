@@ -55,7 +55,7 @@ class _Plugin:
         setattr(self, event.value, step)
 
 
-_nothing: Callable[[], None] = type(None)  # the cheapest call that Python has, and a step makes a dozen
+nothing: Callable[[], None] = type(None)  # the cheapest call that Python has, and a step makes a dozen
 
 
 class Engine:
@@ -113,7 +113,7 @@ class Engine:
             setattr(self.on_algorithms, event.value, self._trigger(manager.subset_hook_caller(event.value, watchers)))
 
     def _trigger(self, hook: pluggy.HookCaller) -> Callable[[], Any]:
-        fire = functools.partial(hook, state=self.state, logger=self.logger) if hook.get_hookimpls() else _nothing
+        fire = functools.partial(hook, state=self.state, logger=self.logger) if hook.get_hookimpls() else nothing
         return self.timed(hook.name, "event", fire)
 
     def run_event(self, event: Event | str) -> dict[str, Trace]:

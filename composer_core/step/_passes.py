@@ -76,9 +76,12 @@ class Passes:
         return sums
 
     def run_alone(self, microbatch: Microbatch, names: Sequence[str]) -> dict[str, Tensor]:
-        """Do what :meth:`run` does at less cost, for ``state.microbatch`` in one pass on one rank."""
-        self._on = self._engine.on
-        return self._pass(microbatch, names, 1, self._lone_share(microbatch) if self._foresees else None, True)
+        """Do what :meth:`run` does at less cost, for a whole update in one pass on one rank."""
+        state, self._on = self._state, self._engine.on
+        state._microbatch, state.batch, state.targets = own = microbatch, microbatch.batch, microbatch.targets
+        losses = self._pass(microbatch, names, 1, self._lone_share(microbatch) if self._foresees else None, True)
+        state._microbatch, state.batch, state.targets = own
+        return losses
 
     def _pass(
         self, microbatch: Microbatch, names: Sequence[str], factor: float, share: Weight | None, is_first: bool

@@ -79,9 +79,8 @@ class Updater:
         is_whole = state.device_train_microbatch_size is None and not update.microbatch.is_filler
         if self._is_plain and is_whole and self._before is None:
             self._clear_gradients()
-            self._microbatching.size, state.microbatch = None, update.microbatch
+            self._microbatching.size = None
             state.losses = self._passes.run_alone(update.microbatch, update.names or self._all_names)
-            state.microbatch = update.microbatch
         else:
             state.losses = self._gradients(watched=True)
         state.loss = shaped_like(state.loss, state.losses)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from time import perf_counter
+from types import SimpleNamespace
 
 from composer_core.basics import dist
 from composer_core.basics._messages import warn
@@ -13,7 +14,7 @@ from composer_core.basics.time import TimeUnit
 from composer_core.checkpoint import CheckpointSaver
 from composer_core.data._feed import Fetched
 from composer_core.data._training import TrainingData
-from composer_core.engine._engine import Engine
+from composer_core.engine._engine import Engine, nothing
 from composer_core.engine.event import Event
 from composer_core.engine.stages import Microbatch
 from composer_core.step._step import Step
@@ -25,6 +26,7 @@ from composer_core.trainer._schedules import Schedules
 from composer_core.trainer._signals import Interruption
 
 _BATCH_END, _EPOCH_END = Event.BATCH_END, Event.EPOCH_END
+_NO_SCHEDULES = SimpleNamespace(before_batch=nothing, after_step=nothing, after_batch=nothing)
 
 
 class Loop:
@@ -79,6 +81,7 @@ class Loop:
     def _train_epoch(self) -> bool:
         """Train on the rest of an epoch, and return whether its data ran out."""
         state, on = self._state, self._on
+        rates = _NO_SCHEDULES if self._schedules.is_idle else self._schedules
         self._fixed.check()
         self._fixed.parameters.check()
         batches = self._data.feed.batches(int(state.timestamp.epoch), skip=self._batch_in_epoch)
@@ -86,15 +89,15 @@ class Loop:
             if (batch := self._fetch(batches)) is None:
                 return True
             samples, tokens = self._take_up(batch)
-            self._schedules.before_batch()
+            rates.before_batch()
             on.after_dataloader()
             on.batch_start()
             self._step.run()
-            self._schedules.after_step()
+            rates.after_step()
             self._log_batch(batch.is_filler)
             self._count_batch(samples, tokens)
             on.batch_end()
-            self._schedules.after_batch()
+            rates.after_batch()
             self._evaluations.run_due(_BATCH_END)
             on.batch_checkpoint()
             self._leave_if_interrupted()

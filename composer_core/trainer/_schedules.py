@@ -81,6 +81,11 @@ class Schedules(Serializable):
         if self._has_layer_scales and self._second_scaling.undo():
             self._has_layer_scales = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether this fit's batches need nothing done to the rates."""
+        return not (self.schedulers or self._has_layer_scales)
+
     def before_batch(self) -> None:
         """Set this batch's rates."""
         if self._multipliers:

@@ -1,6 +1,7 @@
 """Training on the CPU."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,9 +27,13 @@ class DeviceCPU(Device):
         super().__init__()
         keep_freed_memory()
 
-    def tensor_to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a tensor on the CPU."""
-        return tensor if tensor.is_cpu else tensor.cpu()
+    def batch_to_device(self, batch: Any) -> Any:
+        """Return a copy of a batch's containers, with every tensor on the CPU."""
+        if type(batch) in (tuple, list) and len(batch) == 2 and type(self) is DeviceCPU:  # the usual pair, at each step
+            first, second = batch
+            if type(first) is torch.Tensor is type(second) and first.is_cpu and second.is_cpu:
+                return type(batch)(batch)
+        return super().batch_to_device(batch)
 
     def fastest_precision(self) -> Precision:
         """Return ``amp_bf16`` where Linux lists instructions for it. Elsewhere it is emulated, and slower."""
