@@ -1,4 +1,5 @@
 # Written by tools/sync.py.
+from typing import Any
 from composer import algorithms as algorithms
 from composer import callbacks as callbacks
 from composer import core as core
@@ -28,4 +29,7 @@ from composer_core.time import Time as Time
 from composer_core.time import Timestamp as Timestamp
 from composer_core.time import TimeUnit as TimeUnit
 from composer_core.trainer import Trainer as Trainer
+from composer_finetune import finetune as finetune
+from composer_finetune import load_run as load_run
+def __getattr__(name: str) -> Any: ...
 __version__: str

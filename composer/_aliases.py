@@ -17,6 +17,7 @@ def _from_core(**names_by_module: str) -> dict[str, str]:
 
 
 _CORE = _from_core(
+    advice="Advice Situation",
     algorithm="Algorithm Phase",
     callback="Callback",
     data_spec="DataSpec ensure_data_spec",
@@ -58,7 +59,8 @@ NAMESPACES = {
             state="State",
             time="Time Timestamp TimeUnit",
             trainer="Trainer",
-        )
+        ),
+        kind="workflows",
     ),
     "composer.algorithms": Alias(kind="algorithms"),
     "composer.callbacks": Alias(_from_core(callback="Callback"), kind="callbacks"),

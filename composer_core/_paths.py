@@ -10,8 +10,8 @@ from types import ModuleType
 _MODULES_BY_LAYER = {
     "basics": """batches data_spec device discovery dist file_helpers hooks import_helpers iter_helpers loss metrics
         module_surgery precision reproducibility serializable string_enum targets time""",
-    "engine": """algorithm callback classifier evaluator event hookspecs interval logger model parallel schedule
-        stages state weights""",
+    "engine": """advice algorithm callback classifier evaluator event hookspecs interval logger model parallel
+        schedule stages state weights""",
     "data": "loader",
     "checkpoint": "export",
 }

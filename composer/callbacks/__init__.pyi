@@ -16,4 +16,5 @@ from composer_callbacks import RuntimeEstimator as RuntimeEstimator
 from composer_callbacks import SpeedMonitor as SpeedMonitor
 from composer_callbacks import SystemMetricsMonitor as SystemMetricsMonitor
 from composer_callbacks import ThresholdStopper as ThresholdStopper
+from composer_finetune import TimeLimit as TimeLimit
 def __getattr__(name: str) -> Any: ...

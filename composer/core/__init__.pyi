@@ -1,4 +1,5 @@
 # Written by tools/sync.py.
+from composer.core import advice as advice
 from composer.core import algorithm as algorithm
 from composer.core import callback as callback
 from composer.core import data_spec as data_spec
@@ -11,6 +12,8 @@ from composer.core import stages as stages
 from composer.core import state as state
 from composer.core import time as time
 from composer.core import types as types
+from composer_core.advice import Advice as Advice
+from composer_core.advice import Situation as Situation
 from composer_core.algorithm import Algorithm as Algorithm
 from composer_core.algorithm import Phase as Phase
 from composer_core.callback import Callback as Callback

@@ -18,9 +18,13 @@ from composer_alg_colout import colout_batch as colout_batch
 from composer_alg_ema import compute_ema as compute_ema
 from composer_alg_cutmix import cutmix_batch as cutmix_batch
 from composer_alg_cutout import cutout_batch as cutout_batch
+from composer_alg_patch_dropout import drop_patches as drop_patches
+from composer_alg_head_first import fit_linear as fit_linear
 from composer_alg_layer_freezing import freeze_layers as freeze_layers
+from composer_alg_length_grouping import group_by_length as group_by_length
 from composer_alg_importance_sampling import inclusion_probabilities as inclusion_probabilities
 from composer_alg_mixup import mixup_batch as mixup_batch
+from composer_alg_gradual_unfreezing import parameter_levels as parameter_levels
 from composer_alg_randaugment import randaugment_image as randaugment_image
 from composer_alg_progressive_resizing import resize_batch as resize_batch
 from composer_alg_selective_backprop import select_using_loss as select_using_loss

@@ -16,6 +16,7 @@ from composer_models_nlp import create_bert_classification as create_bert_classi
 from composer_models_nlp import create_bert_mlm as create_bert_mlm
 from composer_models_nlp import create_gpt2 as create_gpt2
 from composer_models_vision import mnist_model as mnist_model
+from composer_finetune import pretrained as pretrained
 from composer_models_vision import vit_small_patch16 as vit_small_patch16
 from composer_models_nlp import write_huggingface_pretrained_from_composer_checkpoint as write_huggingface_pretrained_from_composer_checkpoint
 def __getattr__(name: str) -> Any: ...

@@ -59,5 +59,12 @@ class ExtensionHooks:
         """Return the ``LoaderAdapter`` that says how another library's dataloader is sharded and resumed."""
 
     @hookspec
+    def recommend(self, situation: Any, settings: Mapping[str, Any]) -> Any:
+        """Return a list of ``Advice`` for a ``Situation``, given the ``settings`` that all rules advised last time.
+
+        The rules are asked again until those no longer change, so one may build on another's advice in any order.
+        """
+
+    @hookspec
     def surgery_policies(self, method: str) -> Mapping[Any, Callable[..., Any]] | None:
         """Teach the method of this registered name new layer classes. Its README gives the keys and the callables."""

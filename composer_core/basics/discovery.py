@@ -32,6 +32,7 @@ KINDS = (
     "models",
     "optim",
     "profiler",
+    "workflows",
 )
 
 

@@ -104,6 +104,11 @@ class IndexedFeed(Feed):
         """Return the rest of an epoch in the loader's own order."""
         return _grouped(itertools.islice(self._order(plan.epoch, None), plan.start, None), self._group, self._drop_last)
 
+    def load_samples(self, batches: Iterable[Sequence[int]], epoch: int) -> Iterator[Any]:
+        """Yield the batches of these samples. The randomness of each follows from ``epoch`` and its first sample."""
+        jobs = (Job(list(indices), (epoch, indices[0], -1), is_filler=False) for indices in batches)
+        return (fetched.batch for fetched in self._load(jobs))
+
     def _jobs(self, epoch: int, offset: int, groups: Iterator[list[Any]]) -> Iterator[Job]:
         size, rank, ranks, own_order = self._group, self._rank, self._ranks, self._own_order
         del self  # workers hold this generator, and must not keep the feed alive

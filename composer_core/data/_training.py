@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from composer_core.basics.data_spec import DataSpec
-from composer_core.data._feed import Feed, Fetched
+from composer_core.basics.reproducibility import derive_seed, seed_context
+from composer_core.data._feed import Feed, Fetched, set_epoch
 from composer_core.data._indexed import IndexedFeed
+from composer_core.data._opening import open_feed
 from composer_core.engine._claims import claims_on, resolve
 from composer_core.engine._engine import Engine
 from composer_core.engine.stages import BatchPlan, Microbatch
@@ -60,6 +64,23 @@ class TrainingData:
         """The default of the stage ``shape_batch``."""
         batch = self._fetched.batch() if self._is_deferred else self._fetched.batch
         return microbatch._holding(self._spec._transformed(batch), None)
+
+
+def load_samples(state: State, spec: DataSpec, batches: Iterable[Sequence[int]], epoch: int = 0) -> Iterator[Any]:
+    """``State.load_samples``. It has a feed of its own, so the run's workers and position stay as they are."""
+    feed = open_feed(state, spec, state.seed, None, training=True)
+    if not isinstance(feed, IndexedFeed) or feed.dataset_size is None:
+        raise ValueError("Samples can be loaded by index only if state.dataset_size is known.")
+    dataset = getattr(feed.loader, "dataset", None)
+    set_epoch(epoch, dataset)
+    try:
+        batches, again = itertools.tee(batches)
+        for batch, indices in zip(feed.load_samples(batches, epoch), again, strict=True):
+            with seed_context(derive_seed(state.seed, "transform", epoch, indices[0])):
+                batch = spec._transformed(batch)
+            yield batch
+    finally:
+        set_epoch(int(state.timestamp.epoch), dataset)
 
 
 def _chosen_batches(state: State, feed: IndexedFeed, plan: BatchPlan) -> Iterable[Sequence[int]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -57,6 +57,9 @@ class State:
             visit from ``offset`` samples into the epoch, as whole batches, or ``None`` for the loader's own order.
         sample_batches: Gives the microbatches of up to that many training batches, on the device, without moving the
             run's own position. A stream or a sampler that may have state of its own gives none.
+        load_samples: A function ``(batches, epoch=0)`` that yields the training batch, on the host, for each list of
+            sample indices. The same call gives the same batches, and another ``epoch`` other augmentations. It needs
+            ``dataset_size``, and does not move the run's own position.
         targets: What methods made of the batch's labels, or ``None``.
         loss: The microbatch's loss; from ``AFTER_TRAIN_BATCH`` on, the update's over all microbatches and ranks. It
             has the form that the model gave it.
@@ -116,6 +119,7 @@ class State:
         self.dataset_size: int | None = None
         self.choose_samples: Callable[[int, int], Sequence[int] | None] | None = None
         self.sample_batches: Callable[[int], Iterable[Any]] = lambda count: ()
+        self.load_samples: Callable[..., Iterator[Any]] = lambda batches, epoch=0: iter(())
         self.sample_indices: Sequence[int] | None = None
         self.dataloader: Any = None
         self.dataloader_label: str | None = None

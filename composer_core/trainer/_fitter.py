@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from composer_core.checkpoint._patience import on_rank_zero
 from composer_core.checkpoint._restore import Restoration
 from composer_core.data._feed import Feed
 from composer_core.data._opening import open_feed
-from composer_core.data._training import TrainingData
+from composer_core.data._training import TrainingData, load_samples
 from composer_core.engine._engine import Engine
 from composer_core.engine._lone_samples import Splitter
 from composer_core.engine._microbatch import Microbatch, even_out
@@ -128,6 +129,7 @@ class Fitter:
             TimeUnit.TOKEN: spec.num_tokens,
         }
         state.dataset_size, state.sample_batches = feed.dataset_size, self._sample_batches
+        state.load_samples = functools.partial(load_samples, state, spec)
         state.epoch_size = {unit: size for unit, size in sizes.items() if size}
         show_loader(state, options.train_dataloader_label, spec, feed)
 

@@ -1,0 +1,2 @@
+# Written by tools/sync.py.
+from composer_core.advice import *
