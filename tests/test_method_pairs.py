@@ -54,6 +54,7 @@ FOR_BOTH = {
     "SelectiveBackprop": {"start": 0.0, "end": 1.0, "interrupt": 0},
 }
 SETTINGS = FOR_IMAGES | FOR_TOKENS | FOR_BOTH
+FINE_TUNING = {"FeatureCache": {}, "GradualUnfreezing": {"depth": 0.6}, "HeadFirst": {"penalty": 0.1}}
 
 
 class ConvNet(ComposerModel):
@@ -119,7 +120,20 @@ def assert_trained(trainer):
 def test_every_installed_method_has_settings_here():
     exported = {entry.name: entry.load() for entry in discovery.entries("algorithms")}
     methods = {name for name, value in exported.items() if isinstance(value, type) and issubclass(value, Algorithm)}
-    assert methods == {*SETTINGS, "AlternatingUpdates"}  # it needs a model of several networks, as in test_stages.py
+    need_other_models_or_data = {"AlternatingUpdates", "LengthGrouping", "PatchDropout"}
+    assert methods == {*SETTINGS, *FINE_TUNING, *need_other_models_or_data}
+
+
+@pytest.mark.filterwarnings("ignore::composer_core.module_surgery.NoEffectWarning")
+@pytest.mark.parametrize("name", FOR_IMAGES | FOR_BOTH)
+def test_a_method_trains_with_those_for_fine_tuning_or_is_refused(name):
+    arguments = using(name)
+    arguments["algorithms"] += [discovery.load("algorithms", one)(**own) for one, own in FINE_TUNING.items()]
+    if in_conflict(name, *FINE_TUNING):
+        with pytest.raises(ValueError, match=name):
+            IMAGES.trainer(**arguments)
+    else:
+        assert_trained(IMAGES.fit(**arguments, max_duration="2ba"))
 
 
 @pytest.mark.parametrize("name", SETTINGS)
