@@ -1,6 +1,7 @@
 """Augmentations of a whole batch of uint8 images ``(N, C, H, W)`` at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,6 +68,14 @@ class Normalize:
         self.mean, self.std = mean, std
         self.original: Normalize | None = None  # the builder's, where this one is a model's
         self._scale, self._shift = 1 / (255 * stds), -means / stds
+
+    def describe(
+        self, size: Sequence[int], channels: int, crop: float | None, classes: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return what a loader's ``describe_inputs`` does. ``crop`` is the central square's share of the short side."""
+        mean, std = (np.ravel(value).tolist() for value in (self.mean, self.std))
+        image = {"size": list(size), "channels": channels, "crop": crop, "mean": mean, "std": std}
+        return {"classes": list(classes), "image": image}
 
     def __call__(self, images: Tensor) -> Tensor:
         return _empty_floats(images.shape).copy_(images).mul_(self._scale).add_(self._shift)

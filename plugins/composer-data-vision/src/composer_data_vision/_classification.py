@@ -71,6 +71,12 @@ class LabelledImages(Versioned, data.Dataset[tuple[Tensor, int]]):
             self.transform.normalize = suited_to(model, self.transform.normalize, self._version)
         return has_changed
 
+    def describe_inputs(self) -> dict[str, Any] | None:
+        """Return the classes and how an image becomes an input, for ``composer predict``."""
+        if not isinstance(self.transform, Preprocess):
+            return None
+        return self.transform.normalize.describe([self.transform._size] * 2, 3, EVAL_SHARE, self.classes)
+
     def hold_out(self, share: float) -> tuple["LabelledImages", "LabelledImages"]:
         """Return the images to train on, and a ``share`` chosen by name to evaluate on unaugmented."""
         is_as_built = self.samples is self._listing.items or self.samples is self._listing.first

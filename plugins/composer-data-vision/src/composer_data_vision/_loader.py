@@ -1,6 +1,7 @@
 """The loader for images that fit in memory."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +61,10 @@ class ImageLoader(BatchLoader):
         """Warn if pretrained weights expect a normalisation far from this one. The Trainer calls this."""
         cure = "Build an ImageLoader(loader.images, loader.labels, ...) with that mean and std."
         compare(model, self._normalize, self.images.shape[1], tolerance=0.1, cure=cure)
+
+    def describe_inputs(self) -> dict[str, Any]:
+        """Return how an image becomes an input, for ``composer predict``."""
+        return self._normalize.describe(self.images.shape[2:], self.images.shape[1], None, ())
 
     def hold_out(self, share: float) -> tuple[BatchLoader, BatchLoader]:
         """Return loaders to train without a fixed random ``share`` of the images, and to evaluate on it unaugmented."""

@@ -1,6 +1,7 @@
 """The loader for a packed file."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,6 +100,10 @@ class _PackedLoader(BatchLoader):
     def join_run(self, model: nn.Module, data_version: int) -> None:
         """Normalise as the run's model asks. The Trainer calls this."""
         self._normalize = suited_to(model, self._normalize, data_version)
+
+    def describe_inputs(self) -> dict[str, Any]:
+        """Return the classes and how an image becomes an input, for ``composer predict``."""
+        return self._normalize.describe([self._size] * 2, 3, self._size / self._file.size, self.classes)
 
     def _window_side(self, generator: torch.Generator) -> int:
         if self._min_scale is None:

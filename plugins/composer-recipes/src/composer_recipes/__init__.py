@@ -13,6 +13,7 @@ __all__ = [
     "Summary",
     "build_trainer",
     "bundled_recipes",
+    "describe_inputs",
     "load_recipe",
     "parse_setting",
     "resolve",
@@ -22,6 +23,7 @@ __all__ = [
 
 _NEED_TORCH = {
     "build_trainer": "_building",
+    "describe_inputs": "_output",
     "resolve": "_building",
     "run": "_running",
     "scores_of": "_running",
@@ -30,6 +32,7 @@ _NEED_TORCH = {
 
 if TYPE_CHECKING:
     from composer_recipes._building import build_trainer, resolve
+    from composer_recipes._output import describe_inputs
     from composer_recipes._running import Summary, run, scores_of
 else:
 

@@ -1,6 +1,6 @@
 """Build the Trainer that a recipe describes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -69,7 +69,7 @@ def build_trainer(recipe: Recipe, *, callbacks: Sequence[Callback] = (), **train
         "algorithms": _build_all(recipe, "algorithms"),
         "callbacks": [*([OwnModules(recipe)] if has_code else []), *_build_all(recipe, "callbacks"), *callbacks],
         "loggers": _build_all(recipe, "loggers"),
-        **_dataloaders(*_each(recipe, "data")[0]),
+        **_dataloaders(*_each(recipe, "data")[0], given=arguments),
     }
     return Component(recipe, "trainer", "", Trainer)(**(built | arguments))
 
@@ -125,8 +125,8 @@ def _arguments_by_loader(table: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return by_loader
 
 
-def _dataloaders(builder: Component, table: dict[str, Any]) -> dict[str, Any]:
-    return {loader: builder(**arguments) for loader, arguments in _arguments_by_loader(table).items()}
+def _dataloaders(builder: Component, table: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    return {name: builder(**arguments) for name, arguments in _arguments_by_loader(table).items() if name not in given}
 
 
 def _optimizer(make: Component, table: dict[str, Any], model: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from composer_recipes._leftovers import Leftover, leftovers
 from composer_recipes._recipe import Recipe
 
 RECIPE, SUMMARY, CURVES = "recipe.toml", "summary.json", "curves.png"
+INPUTS, _INPUTS_VERSION = "inputs.json", 1
 _SOURCE = ".source"  # names the recipe file that the folder's run came from
 
 
@@ -59,7 +61,7 @@ class Output(Callback):
         """After a failure, free the folder for the corrected command if there is nothing to resume or to lose."""
         is_saved = any(saver.saved_checkpoints for saver in _savers(state))
         if state.is_rank_zero and self._has_begun and not (self._held or is_saved):
-            for name in (RECIPE, _SOURCE):
+            for name in (RECIPE, _SOURCE, INPUTS):
                 (self.folder / name).unlink(missing_ok=True)
 
     def _refuse_to_overwrite(self) -> bool:
@@ -87,7 +89,7 @@ class Output(Callback):
 
     def _take_over(self, state: State) -> None:
         """The old goes first, so that a kill never leaves the new recipe beside the old results."""
-        for name in (SUMMARY, CURVES):
+        for name in (SUMMARY, CURVES, INPUTS):
             (self.folder / name).unlink(missing_ok=True)
         for folder, name in self._outdated:
             folder.remove(name)
@@ -96,12 +98,22 @@ class Output(Callback):
         self.write(RECIPE, self._as_run(state).to_toml())
         if (source := _source(self._recipe, self.folder)) != RECIPE:
             self.write(_SOURCE, source)
+        if inputs := describe_inputs(state.train_dataloader):
+            self.write(INPUTS, json.dumps({"version": _INPUTS_VERSION, **inputs}, indent=2) + "\n")
 
     def _as_run(self, state: State) -> Recipe:
         given = {key: value for key, value in self._settings.items() if type(value) in (bool, int, float, str)}
         seed = {"seed": state.seed} if self._resumes else {}  # the checkpoint's, whatever was asked for
         trainer = self._recipe.tables["trainer"] | given | seed
         return replace(self._recipe, tables=self._recipe.tables | {"trainer": trainer})
+
+
+def describe_inputs(loader: Any) -> dict[str, Any] | None:
+    """Return the classes and the preprocessing that a loader or its dataset describes, if either does."""
+    owners: list[Any] = [
+        owner for owner in (loader, getattr(loader, "dataset", None)) if hasattr(owner, "describe_inputs")
+    ]
+    return owners[0].describe_inputs() if owners else None
 
 
 @contextlib.contextmanager
