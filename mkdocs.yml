@@ -19,6 +19,7 @@ plugins:
 nav:
   - README.md
   - Manual:
+      - finetuning.md
       - trainer.md
       - models.md
       - data.md

@@ -65,7 +65,7 @@ def _trial(contender: str, trial: Settings) -> Settings:
     store = Path(__file__).parent / "results" / f"{Path(sys.argv[0]).stem}-trials.jsonl"
     store.parent.mkdir(exist_ok=True)
     store.touch()
-    key = {"contender": contender, "settings": trial, "quick": "--quick" in sys.argv}
+    key = {"contender": contender, "settings": trial, "arguments": sys.argv[1:]}
     for record in map(json.loads, store.read_text().splitlines()):
         if record["trial"] == key:
             return record["result"]

@@ -99,6 +99,7 @@ def test_all_callbacks_loggers_and_the_profiler_leave_the_weights_identical(tmp_
         callbacks.MemoryMonitor(),
         callbacks.SystemMetricsMonitor(),
         callbacks.NaNMonitor(),
+        callbacks.TimeLimit(3600),
         callbacks.EarlyStopper("MulticlassAccuracy", "eval", patience=5),
         callbacks.ThresholdStopper("MulticlassAccuracy", "train", 2.0, stop_on_batch=True),
         callbacks.ImageVisualizer("2ba"),

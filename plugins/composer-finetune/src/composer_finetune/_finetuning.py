@@ -1,0 +1,132 @@
+"""From data to a model that stands alone."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from composer_core import dist
+from composer_core.file_helpers import written_whole
+from composer_core.iter_helpers import ensure_tuple
+from composer_core.time import Time, TimeUnit
+from composer_finetune._job import Job
+from composer_finetune._report import write_report
+from composer_finetune._run import MODEL, Run, keep_best_model, load_run
+from composer_finetune._scoring import score
+from composer_recipes import Recipe, load_recipe, resolve, run
+
+_ASKED = "finetune.json"
+
+
+def finetune(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    size: int | None = None,
+    input: str | Sequence[str] = (),
+    label: str | Sequence[str] = (),
+    task: str | None = None,
+    budget: str | float | None = None,
+    balance: bool = True,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+) -> Run | None:
+    """Fine-tune a pretrained model, and return the finished run. Called again, it resumes.
+
+    Args:
+        model: ``'timm/NAME'``, ``'torchvision/NAME'``, a repository on the Hugging Face Hub, or a folder.
+        data: A folder of images, a table, or a folder of tables.
+        output: The run's folder. Defaults to ``runs/`` and the data's name.
+        size: The side of the images, or the most tokens of a text. Defaults to the model's own.
+        input: The column of the images or texts, or the two of a pair.
+        label: The column of the labels, or one of 0 and 1 for each label.
+        task: ``'multiclass'``, ``'binary'``, ``'multilabel'`` or ``'regression'``. Inferred from the labels by default.
+        budget: How long to train, in seconds or as in ``'2m'``. By default as briefly as gives a good result.
+        balance: Weigh rare classes up if the data is imbalanced.
+        seed: The run's seed.
+        settings: Changes to the recipe by key, such as ``{'optimizer.lr': 1e-4}``.
+        dry_run: Print what was found and what would be done, and return ``None``.
+    """
+    root, settings, seconds = Path(data).expanduser(), dict(settings or {}), _seconds(budget)
+    folder = Path(output or Path("runs", root.resolve().stem)).expanduser()
+    job = Job.find(str(model), root, size, task, ensure_tuple(input), ensure_tuple(label))
+    basis = job.recipe([], seed).tables
+    asked = json.loads(json.dumps({**basis, "budget": seconds, "balance": balance, "settings": settings}))
+    if dist.get_world_size() > 1:
+        dist.initialize_dist(settings.get("trainer.device"))
+    if (folder / "recipe.toml").exists() and not settings.get("trainer.save_overwrite"):
+        recipe, reasons = _begun(folder, asked), [f"Go on with {folder / 'recipe.toml'}."]
+    else:
+        advice = dist.from_rank_zero(lambda: job.advice(seconds, balance, settings.get("trainer.device")))
+        recipe, reasons = resolve(job.recipe(advice, seed).override(settings)), [one.reason for one in advice]
+    _say(
+        [
+            *job.describe(),
+            *(("Plan", reason) for reason in reasons),
+            *(("Set", f"{k} = {v}") for k, v in settings.items()),
+        ]
+    )
+    if dry_run:
+        return None
+    dist.from_rank_zero(lambda: _write_json(folder / _ASKED, asked))
+    run(recipe, folder)
+    dist.from_rank_zero(lambda: _finish(job, folder))
+    return load_run(folder)
+
+
+def _seconds(budget: str | float | None) -> float | None:
+    if budget is None:
+        return None
+    try:
+        time = Time.from_timestring(budget) if isinstance(budget, str) and not budget.isdigit() else None
+        seconds = float(budget) if time is None else time.value if time.unit is TimeUnit.SECOND else math.nan
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"The budget is a time such as 90s, 2m or 1h, not {budget!r}.")
+    return float(seconds)
+
+
+def _begun(folder: Path, asked: dict[str, Any]) -> Recipe:
+    """Return the recipe of the run in a folder. Planning again could time the model otherwise."""
+    before = json.loads((folder / _ASKED).read_bytes()) if (folder / _ASKED).exists() else {}
+    if differing := [key for key in asked if before.get(key) != asked[key]]:
+        other = f"a run that differs in its {differing[0]}" if before else "a run of composer train"
+        raise FileExistsError(f"{folder} holds {other}. Choose another --output, or remove that folder.")
+    return load_recipe(folder / "recipe.toml")
+
+
+def _finish(job: Job, folder: Path) -> None:
+    """Keep the best model, and only then look at the test split."""
+    keep_best_model(folder, folder)
+    split = "test" if "test" in job.found.splits else "val"
+    samples = job.found.splits[split]
+    outputs = load_run(folder).outputs([sample.inputs for sample in samples])
+    metrics = score(job.task, outputs, job.task.encode([sample.label for sample in samples]))
+    metrics = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # type: ignore[misc]
+    name, summary = next(iter(metrics)), json.loads((folder / "summary.json").read_bytes())
+    summary |= {"metrics": metrics, "score_name": name, "score": metrics[name], "split": split}
+    _write_json(folder / "summary.json", summary | {"left_out": job.found.left_out})
+    write_report(folder, job, split, outputs, metrics)
+    shown = [f"{key} {math.nan if value is None else value:.4f}" for key, value in metrics.items()]
+    where = f"on {len(samples):,} test samples" if split == "test" else "on the validation split, which chose the model"
+    time = f"{summary['seconds']:.1f} s"
+    _say([("Score", f"{shown[0]} {where}"), ("Also", ", ".join(shown[1:])), ("Time", time)])
+    _say([("Model", str(folder / MODEL)), ("Report", str(folder / "report.html"))])
+
+
+def _write_json(path: Path, contents: Any) -> None:
+    with written_whole(path) as partial:
+        partial.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
+
+
+def _say(lines: Sequence[tuple[str, str]]) -> None:
+    if dist.get_global_rank() == 0:
+        for at, (heading, text) in enumerate(lines):
+            print(f"{'' if at and lines[at - 1][0] == heading else heading:<9}{text}", flush=True)

@@ -1,0 +1,85 @@
+"""Asking the installed rules how to train, and the rule for what every fine-tune needs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from composer_core.advice import Advice, Situation
+from composer_core.device import Device
+from composer_core.hooks import call_hook
+from composer_core.reproducibility import seed_context
+from composer_core.weights import eval_mode
+
+_MOST_ROUNDS = 10
+_RATE, _RATE_OVER_WEIGHTS = 2e-4, 0.013
+
+
+def plan(situation: Situation) -> list[Advice]:
+    """Return what the rules advise once each has seen the others' advice."""
+    settings: dict[str, Any] = {}
+    for _ in range(_MOST_ROUNDS):
+        advice = [one for own in call_hook("recommend", situation=situation, settings=settings) for one in own]
+        before, settings = settings, settings_of(advice)
+        if settings == before:
+            return advice
+    raise RuntimeError(f"The installed rules keep changing their advice on {', '.join(settings)}.")
+
+
+def settings_of(advice: list[Advice]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for one in advice:
+        for key, value in one.settings.items():
+            if settings.setdefault(key, value) != value:
+                raise RuntimeError(f"Two installed rules disagree on {key}: {settings[key]!r} and {value!r}.")
+    return settings
+
+
+def seconds_of_forward(model: nn.Module, batch: Any, device: Device) -> float:
+    """Return the time of a forward pass, from the faster of two. The model is on the host before and after."""
+    batch, times = device.batch_to_device(batch), []
+    with torch.no_grad(), seed_context(), eval_mode(model), device.precision_context(device.fastest_precision()):
+        model.to(device.torch_device)
+        for _ in range(2):
+            began = time.perf_counter()
+            model(batch).cpu()
+            times.append(time.perf_counter() - began)
+    model.cpu()
+    return min(times)
+
+
+def _rate(model: nn.Module) -> float:
+    """BatchNorm undoes the scale of the weights before it, so there a step counts in proportion to them."""
+    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        return _RATE
+    sizes = [layer.weight.detach().square().mean().sqrt() for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    return _RATE_OVER_WEIGHTS * float(torch.stack(sizes[len(sizes) // 2 :]).median())
+
+
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the optimizer, its schedule and the precision for a pretrained model."""
+    if not situation.is_pretrained:
+        return []
+    convolutions = sum(isinstance(layer, nn.Conv2d) for layer in situation.model.modules())
+    depth = settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1)
+    rate = float(f"{_rate(situation.model) / (2 if depth == 1 else 1):.1g}")
+    batch_size = min(32, 2 ** max(int(math.log2(max(situation.samples / 20, 1))), 2))
+    advice = [
+        Advice(
+            f"AdamW at {rate:g} in batches of {batch_size}, with warm-up and linear decay, in the fastest precision.",
+            {
+                "optimizer.AdamW": {"lr": rate, "weight_decay": 0.01, "fused": True},
+                "scheduler.LinearWithWarmupScheduler": {"t_warmup": "0.1dur", "hold_until": "0.3dur"},
+                "data.batch_size": batch_size,
+                "trainer.precision": "auto",
+            },
+        )
+    ]
+    if convolutions > 1:
+        advice.append(Advice("Keep images channels-last, as convolutions prefer.", {"algorithms.ChannelsLast": {}}))
+    return advice

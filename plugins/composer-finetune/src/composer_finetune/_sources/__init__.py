@@ -1,0 +1,1 @@
+"""Where a pretrained model comes from: timm, torchvision or transformers."""

@@ -1,0 +1,101 @@
+"""Reading a table as columns of text, alike in every format, and writing one whose text stays text."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+import unicodedata
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import pandas
+
+Table = dict[str, list[str]]
+_DELIMITED = (".csv", ".tsv", ".tab")
+SUFFIXES = (*_DELIMITED, ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_SAVED_AS = ["utf_8", "utf_16", "cp1252"]  # by spreadsheets
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\r?\n')
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def read_table(path: Path) -> Table:
+    """Return each column's cells by its heading. A list is JSON, and a missing value is empty."""
+    try:
+        frame = _frame(path)
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} cannot be read as a table: {str(error).strip()}") from error
+    headings = [_text(heading) for heading in frame.columns]
+    columns = [[_text(cell) for cell in frame.iloc[:, at].tolist()] for at in range(len(headings))]
+    end = max((row + 1 for cells in columns for row, cell in enumerate(cells) if cell), default=0)
+    if not end:
+        raise ValueError(f"{path} has no rows. It needs a line of headings, and then a row for each sample.")
+    named = zip(headings, columns, strict=True)
+    return {name: cells[:end] for name, cells in named if any(cells) or not name.startswith("Unnamed: ")}
+
+
+def _frame(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return pandas.read_parquet(path, dtype_backend="pyarrow")
+    if suffix == ".xlsx":
+        return pandas.read_excel(path, dtype=object, keep_default_na=False)
+    if suffix not in SUFFIXES:
+        raise ValueError(f"its name must end in one of {', '.join(SUFFIXES)}.")
+    text = read_text(path)
+    if suffix not in _DELIMITED:
+        return pandas.read_json(io.StringIO(text), lines=True, dtype=False, convert_dates=False, precise_float=True)
+    return _delimited(text, usual="," if suffix == ".csv" else "\t")
+
+
+def read_text(path: Path) -> str:
+    """Return a file's text with line feeds."""
+    if (match := charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=_SAVED_AS, threshold=1).best()) is None:
+        raise ValueError(f"The encoding of {path.name} is unknown. Save it as UTF-8.")
+    return str(match).lstrip("\ufeff\r\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _delimited(text: str, usual: str) -> Any:
+    declared = _SEPARATOR_LINE.match(text)
+    text = text[declared.end() :] if declared else text
+    headings = re.sub(r'"[^"]*"', "", text.partition("\n")[0])
+    separator = declared[1] if declared else max([usual, ";", "\t", ","], key=headings.count)
+    # A tab-separated file is as often written with no quoting at all, and then a quote is a letter like any other.
+    is_raw = separator == "\t" and re.search(r'(^|\t)"(?!([^"]|"")*"(\t|$))', text, re.MULTILINE)
+    options = {"dtype": str, "keep_default_na": False, "quoting": csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL}
+    frame = pandas.read_csv(io.StringIO(text), sep=separator, **options)
+    if not isinstance(frame.index, pandas.RangeIndex):
+        raise ValueError(
+            f"its rows have more fields than it has headings. Put quotes around a text with {separator!r}."
+        )
+    if separator == ";":
+        frame = frame.map(lambda cell: cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(str(cell)) else cell)
+    return frame
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, list):
+        return json.dumps([_text(one) for one in cell], ensure_ascii=False)
+    if not isinstance(cell, str):
+        return "" if pandas.isna(cell) else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    return unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Return the rows under their keys. A text that a spreadsheet would run as a formula gets a ``'`` before it."""
+    file = io.StringIO()
+    writer = csv.writer(file)
+    for cells in [list(rows[0]), *(row.values() for row in rows)]:
+        texts = ["|".join(cell) if isinstance(cell, list) else "" if cell is None else str(cell) for cell in cells]
+        writer.writerow(f"'{text}" if _FORMULA.match(text) and not is_number(text) else text for text in texts)
+    return file.getvalue()
