@@ -109,7 +109,8 @@ def _checksum(tensors: Any, checksum: int = 0) -> int:
         nonlocal checksum
         local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
         if type(local) is Tensor and _is_plain(local) and local.numel():
-            raw = local.detach().cpu().flatten().contiguous().view(torch.uint8)
+            # A copy, because torch can never resize a storage that NumPy has seen, as quantization's observers must.
+            raw = local.detach().to("cpu", copy=True).flatten().contiguous().view(torch.uint8)
             checksum = zlib.crc32(raw.numpy().data, checksum)
         return tensor
 
