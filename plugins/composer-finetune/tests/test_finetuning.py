@@ -113,8 +113,9 @@ def test_a_regression_predicts_in_the_labels_unit(text_model, sentences, tmp_pat
     prices = {"cat": 1000.5, "dog": 3000.5, "café": 9000.5}
     run = finetune_texts(text_model, tmp_path, [(text, prices[animal]) for text, animal in sentences(150)])
     assert run.summary["score_name"] == "R2" and run.summary["score"] > 0.9
-    guesses = [row["prediction"] for row in run.predict([text for text, _ in sentences(30, ["dog"], seed=1)])]
-    assert np.mean(guesses) == pytest.approx(3000, abs=700)
+    texts, animals = zip(*sentences(60, seed=1), strict=True)
+    errors = [row["prediction"] - prices[animal] for row, animal in zip(run.predict(texts), animals, strict=True)]
+    assert np.mean(np.square(errors)) < 0.15 * np.var(list(prices.values()))
 
 
 def test_several_labels_are_predicted_as_a_list(text_model, sentences, tmp_path):

@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 from composer import Algorithm, ComposerModel
 from composer_core import discovery
 from composer_core.batches import map_tensors
+from composer_core.targets import logits_of
 from composer_core.testing import on_ranks
 
 SETTINGS = {
@@ -24,6 +25,7 @@ SETTINGS = {
     "GradientClipping": [{"clipping_type": kind, "clipping_threshold": 0.01} for kind in ("norm", "value", "adaptive")],
     "GyroDropout": [{"sigma": 4, "tau": 2}],
     "LayerFreezing": [{"freeze_start": 0.0, "interval": "1ba"}],
+    "LengthGrouping": [{"lengths": list(range(13))}],
     "ScaleSchedule": [{"ratio": 0.75}],
     "SeqLengthWarmup": [{"duration": 0.8, "min_seq_length": 4, "max_seq_length": 8, "step_size": 2}],
     "SqueezeExcite": [{"latent_channels": 2, "min_channels": 8}],
@@ -64,7 +66,7 @@ class Images(Scored):
         self.data = list(zip(torch.rand(13, 3, 16, 16), torch.randint(3, (13,)), strict=True))
 
     def forward(self, batch):
-        return self.layers(batch[0])
+        return logits_of(self.layers(batch[0]))
 
     def loss(self, outputs, batch, **options):
         return F.cross_entropy(outputs, batch[1], **options)
@@ -92,6 +94,12 @@ def model_for(name):
         from torchvision.models.resnet import BasicBlock
 
         model = Images([BasicBlock(8, 8), BasicBlock(8, 8)])
+    elif name == "PatchDropout":
+        from transformers import ViTConfig, ViTForImageClassification
+
+        size = {"hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+        model = Images([])
+        model.layers = ViTForImageClassification(ViTConfig(image_size=16, patch_size=4, num_labels=3, **size))
     else:
         model = Text() if name in FOR_TEXT else Images([])
     if name not in FOR_BF16:

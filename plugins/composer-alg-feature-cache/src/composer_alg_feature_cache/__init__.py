@@ -147,7 +147,8 @@ def _identities(batch: Any) -> dict[Any, tuple[int, int]]:
 
 
 def _checksum(tensors: list[Tensor]) -> list[int]:
-    return [zlib.crc32(one.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data) for one in tensors]
+    copies = (one.detach().to("cpu", copy=True) for one in tensors)  # NumPy would fix the storage's size for good
+    return [zlib.crc32(one.reshape(-1).view(torch.uint8).numpy().data) for one in copies]
 
 
 def _warn_of(cache: Cache) -> None:

@@ -17,8 +17,8 @@ def parameter_levels(model: nn.Module) -> list[list[nn.Parameter]]:
     its class, such as a residual or a transformer block. What lies between two blocks goes with the upper one. In a
     model without blocks each weight matrix begins a level. The order is that in which the modules were registered.
 
-    >>> [len(level) for level in parameter_levels(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2)))]
-    [4, 2]
+    >>> tuple(map(len, parameter_levels(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2)))))
+    (4, 2)
     """
     parameters = list(model.parameters())
     place = {parameter: at for at, parameter in enumerate(parameters)}

@@ -141,6 +141,7 @@ def _find(model: nn.Module) -> tuple[tuple[int, int], nn.Module] | None:
 
 
 def _is_known(kind: type) -> bool:
+    kind = kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind  # sharding makes a subclass
     return any(kind.__module__.startswith(module) and kind.__name__ in names for module, names in _BLOCKS.items())
 
 
