@@ -55,6 +55,7 @@ def test_a_decimal_comma_and_an_unquoted_quote_are_understood(tmp_path):
         ("a.csv", "", "cannot be read"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "text,label\none, two,a\n", "more fields"),
+        ("a.csv", "Report,\n,\ntext,label\none,a\n", "Remove any title"),
         ("a.xlsx", "text,label\n", "cannot be read"),
     ],
 )

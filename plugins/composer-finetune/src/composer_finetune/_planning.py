@@ -17,7 +17,7 @@ from composer_core.reproducibility import seed_context
 from composer_core.weights import eval_mode
 
 _MOST_ROUNDS = 10
-_RATE, _RATE_OVER_WEIGHTS = 2e-4, 0.013
+_RATE, _RATE_OVER_WEIGHTS = 2e-4, 0.04
 
 
 def plan(situation: Situation) -> list[Advice]:

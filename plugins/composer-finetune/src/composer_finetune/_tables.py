@@ -36,7 +36,11 @@ def read_table(path: Path) -> Table:
     end = max((row + 1 for cells in columns for row, cell in enumerate(cells) if cell), default=0)
     if not end:
         raise ValueError(f"{path} has no rows. It needs a line of headings, and then a row for each sample.")
-    named = zip(headings, columns, strict=True)
+    named = list(zip(headings, columns, strict=True))
+    if any(name.startswith("Unnamed: ") and any(cells) for name, cells in named[1:]):  # the first may be pandas' index
+        raise ValueError(
+            f"A column of {path} has no heading. Remove any title, so that the first row has the headings."
+        )
     return {name: cells[:end] for name, cells in named if any(cells) or not name.startswith("Unnamed: ")}
 
 
