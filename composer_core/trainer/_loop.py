@@ -11,7 +11,6 @@ from composer_core.basics import dist
 from composer_core.basics._messages import warn
 from composer_core.basics.reproducibility import load_rng_state
 from composer_core.basics.time import TimeUnit
-from composer_core.checkpoint import CheckpointSaver
 from composer_core.data._feed import Fetched
 from composer_core.data._training import TrainingData
 from composer_core.engine._engine import Engine, nothing
@@ -22,6 +21,7 @@ from composer_core.trainer._divergence import DivergenceWarner
 from composer_core.trainer._evaluation import Evaluations
 from composer_core.trainer._fits import Fits
 from composer_core.trainer._fixed import Fixed
+from composer_core.trainer._holding import savers_of
 from composer_core.trainer._schedules import Schedules
 from composer_core.trainer._signals import Interruption
 
@@ -47,7 +47,7 @@ class Loop:
         self._data, self._step, self._divergence = data, step, divergence
         self._schedules, self._evaluations, self._fits, self._fixed = schedules, evaluations, fits, fixed
         self._next = engine.timed(f"dataloader/{engine.state.dataloader_label}", "dataloader", next)
-        self._savers = [callback for callback in engine.state.callbacks if isinstance(callback, CheckpointSaver)]
+        self._savers = savers_of(engine.state)
         self._interruption = Interruption(engine.state)
         self._ranks, self._length = dist.get_world_size(), data.feed.length
         self._copies = self._ranks // engine.state.parallelism.data_world_size  # the ranks that get each batch

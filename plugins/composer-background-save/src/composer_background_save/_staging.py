@@ -27,7 +27,7 @@ class Staging:
 
     def copy(self, contents: dict[str, Any]) -> dict[str, Any]:
         """Return ``contents`` with its tensors in this memory. Tied weights and views still share their storage."""
-        storages = {_key(tensor): tensor.untyped_storage() for tensor in tensors_in(contents) if _is_plain(tensor)}
+        storages = _storages(contents)
         if (needed := sum(map(_room_for, storages.values()))) > len(self._memory):
             self._memory = _allocate(needed)
         copies, start = {}, 0
@@ -47,8 +47,11 @@ class Staging:
 
 def room_for(contents: Any) -> int:
     """Return the bytes that a copy of ``contents`` takes."""
-    storages = {_key(tensor): tensor.untyped_storage() for tensor in tensors_in(contents) if _is_plain(tensor)}
-    return sum(map(_room_for, storages.values()))
+    return sum(map(_room_for, _storages(contents).values()))
+
+
+def _storages(contents: Any) -> dict[tuple[torch.device, int, int], UntypedStorage]:
+    return {_key(tensor): tensor.untyped_storage() for tensor in tensors_in(contents) if _is_plain(tensor)}
 
 
 def _is_plain(tensor: Tensor) -> bool:
