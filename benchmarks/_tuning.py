@@ -45,14 +45,18 @@ def chosen(options: argparse.Namespace, contenders: Sequence[str]) -> list[str]:
 
 
 def search(
-    contender: str, start: Settings, moves: Sequence[Sequence[Settings]], error: Callable[[Settings], float]
+    contender: str,
+    start: Settings,
+    moves: Sequence[Sequence[Settings]],
+    error: Callable[[Settings], float],
+    python: Path | None = None,
 ) -> Settings:
     """Return the settings with the least ``error``. Each move is a list of changes, of which at most one is kept."""
     best = start
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for changes in moves:
             candidates = [best, *(changed for change in changes if (changed := {**best, **change}) != best)]
-            errors = [error(result) for result in pool.map(lambda each: _trial(contender, each), candidates)]
+            errors = list(pool.map(lambda each: error(_trial(contender, each, python)), candidates))
             for candidate, value in zip(candidates, errors, strict=True):
                 print(f"{contender}: {value:.4f} with {dict(candidate.items() - best.items()) or 'the best so far'}")
             best = candidates[errors.index(min(errors))]
@@ -60,7 +64,7 @@ def search(
     return best
 
 
-def _trial(contender: str, trial: Settings) -> Settings:
+def _trial(contender: str, trial: Settings, python: Path | None) -> Settings:
     """Run one trial on one thread, or return its stored result."""
     store = Path(__file__).parent / "results" / f"{Path(sys.argv[0]).stem}-trials.jsonl"
     store.parent.mkdir(exist_ok=True)
@@ -70,7 +74,7 @@ def _trial(contender: str, trial: Settings) -> Settings:
         if record["trial"] == key:
             return record["result"]
     changes = [f"--set={name}={json.dumps(value)}" for name, value in trial.items()]
-    command = [sys.executable, *sys.argv, "--holdout", *changes, "--contender", contender, "--seed", "0"]
+    command = [python or sys.executable, *sys.argv, "--holdout", *changes, "--contender", contender, "--seed", "0"]
     output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
     result = json.loads(output.splitlines()[-1])
     with store.open("a") as file:

@@ -7,6 +7,7 @@ from composer_alg_augmix import AugmentAndMixTransform as AugmentAndMixTransform
 from composer_alg_batch_size_warmup import BatchSizeWarmup as BatchSizeWarmup
 from composer_alg_blurpool import BlurPool as BlurPool
 from composer_alg_channels_last import ChannelsLast as ChannelsLast
+from composer_alg_chunked_cross_entropy import ChunkedCrossEntropy as ChunkedCrossEntropy
 from composer_alg_colout import ColOut as ColOut
 from composer_alg_colout import ColOutTransform as ColOutTransform
 from composer_alg_cutmix import CutMix as CutMix
@@ -37,6 +38,7 @@ from composer_alg_swa import SWA as SWA
 from composer_alg_scale_schedule import ScaleSchedule as ScaleSchedule
 from composer_alg_selective_backprop import SelectiveBackprop as SelectiveBackprop
 from composer_alg_seq_length_warmup import SeqLengthWarmup as SeqLengthWarmup
+from composer_alg_sequence_packing import SequencePacking as SequencePacking
 from composer_alg_squeeze_excite import SqueezeExcite as SqueezeExcite
 from composer_alg_squeeze_excite import SqueezeExcite2d as SqueezeExcite2d
 from composer_alg_squeeze_excite import SqueezeExciteConv2d as SqueezeExciteConv2d

@@ -14,6 +14,7 @@ from composer_data_text import glue as glue
 from composer_data_vision import image_folder as image_folder
 from composer_data_vision import imagenet as imagenet
 from composer_finetune import labelled_data as labelled_data
+from composer_finetune import language_data as language_data
 from composer_data_text import lm_dataset as lm_dataset
 from composer_data_vision import mnist as mnist
 from composer_data_vision import packed_images as packed_images

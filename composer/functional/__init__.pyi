@@ -23,7 +23,9 @@ from composer_alg_head_first import fit_linear as fit_linear
 from composer_alg_layer_freezing import freeze_layers as freeze_layers
 from composer_alg_length_grouping import group_by_length as group_by_length
 from composer_alg_importance_sampling import inclusion_probabilities as inclusion_probabilities
+from composer_alg_chunked_cross_entropy import lazy_logits as lazy_logits
 from composer_alg_mixup import mixup_batch as mixup_batch
+from composer_alg_sequence_packing import packed_sequences as packed_sequences
 from composer_alg_gradual_unfreezing import parameter_levels as parameter_levels
 from composer_alg_randaugment import randaugment_image as randaugment_image
 from composer_alg_progressive_resizing import resize_batch as resize_batch

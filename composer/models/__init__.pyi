@@ -15,6 +15,7 @@ from composer_models_timm import composer_timm as composer_timm
 from composer_models_nlp import create_bert_classification as create_bert_classification
 from composer_models_nlp import create_bert_mlm as create_bert_mlm
 from composer_models_nlp import create_gpt2 as create_gpt2
+from composer_models_nlp import create_language_model as create_language_model
 from composer_models_vision import mnist_model as mnist_model
 from composer_finetune import pretrained as pretrained
 from composer_models_vision import vit_small_patch16 as vit_small_patch16

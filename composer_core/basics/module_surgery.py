@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,19 @@ HOW_TO_REGISTER = "To register a class of your own, provide the surgery_policies
 
 class NoEffectWarning(UserWarning):
     """A method found nothing to act on."""
+
+
+@contextlib.contextmanager
+def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have ``module`` call ``wrapper(forward, *args, **kwargs)`` in place of its ``forward``, inside its hooks."""
+    own = vars(module).get("forward")
+    module.forward = functools.partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own
 
 
 def warn_no_effect(method: str, looked_for: str, cure: str) -> None:

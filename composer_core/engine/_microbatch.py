@@ -147,6 +147,13 @@ class Microbatch:
         edited._counts = self._counts
         return edited
 
+    def _unpadded(self) -> Microbatch:
+        """Return it without needless padding, unless its targets or a transform may count on the width."""
+        is_tied = self.targets is not None and self.targets.labels[0].ndim > 1
+        if is_tied or self._spec.microbatch_transforms is not None:
+            return self
+        return self._holding(self._model.drop_padding(self.batch), self.targets)
+
     def _part(self, batch: Any, rows: slice | Tensor) -> Microbatch:
         indices = self._indices if self._indices is not None and len(self._indices) == self._rows() else None
         if indices is not None:

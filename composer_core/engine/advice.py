@@ -17,6 +17,8 @@ class Situation:
         model: The model.
         batch: A training batch of samples from all over the data.
         samples: The number of training samples.
+        task: ``'multiclass'``, ``'binary'``, ``'multilabel'``, ``'regression'``, or ``'language'`` for a model that
+            predicts tokens.
         is_pretrained: Whether all but the model's head has been trained before.
         is_embedding_model: Whether it was published to give features as it is, with no head for any task.
         device: The type of the device, such as ``'cpu'`` or ``'cuda'``.
@@ -27,6 +29,7 @@ class Situation:
     model: nn.Module
     batch: Any
     samples: int
+    task: str = "multiclass"
     is_pretrained: bool
     is_embedding_model: bool
     device: str

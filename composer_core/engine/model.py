@@ -50,6 +50,13 @@ class ComposerModel(nn.Module, abc.ABC):
         """
         return None
 
+    def drop_padding(self, batch: Any) -> Any:
+        """Return a training microbatch without the padding that only the rest of its batch needed.
+
+        The loss must stay the same. By default nothing is dropped.
+        """
+        return batch
+
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
         """Return what the metrics see. ``outputs`` is the forward pass's result in training, and else ``None``."""
         return self(batch) if outputs is None else outputs

@@ -148,6 +148,8 @@ class Updater:
         if self._before is not None:  # the pass may be repeated, and the user's code may set or pop the batch's fields
             whole = whole._holding(copy_containers(whole.batch), whole.targets)
         microbatches = self._splitter.split(whole, self._microbatching.size)
+        if len(microbatches) > 1:
+            microbatches = [one._unpadded() for one in microbatches]
         if self._parallelism.lockstep:
             microbatches = even_out(microbatches)
         return self._splitter.run(microbatches, self._passes.run, self._update.names or self._all_names, scale, watched)

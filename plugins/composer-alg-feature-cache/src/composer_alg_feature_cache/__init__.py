@@ -123,7 +123,8 @@ class FeatureCache(Algorithm):
         indices = microbatch.sample_indices
         if indices is None or not self._cache.has_its_inputs(self._served, _identities(microbatch.batch)):
             raise ValueError(f"A method or callback edits the batch, but {_EDITS_INPUTS}.")
-        with self._cache.cut.bypassed(self._features[[self._rows[index] for index in indices]]):
+        features = self._cache.as_wide_as(microbatch.batch, self._features[[self._rows[index] for index in indices]])
+        with self._cache.cut.bypassed(features):
             return proceed(microbatch)
 
     def forward_samples(self, state: State, indices: Sequence[int]) -> contextlib.AbstractContextManager[Any]:

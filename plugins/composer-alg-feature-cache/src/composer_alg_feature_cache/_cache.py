@@ -121,6 +121,12 @@ class Cache:
         keys = ("input_ids", "attention_mask") if self._input is None else (self._input,)
         return all(served.get(key) == received.get(key) for key in keys)
 
+    def as_wide_as(self, batch: Any, features: Tensor) -> Tensor:
+        """Return the features without the padding that a microbatch has dropped."""
+        mask = padding_mask(batch)
+        has_tokens = mask is not None and features.ndim == 3 and self._input is None
+        return features[:, : batch["attention_mask"].shape[1]] if has_tokens else features
+
     def _blank(self, rows: int) -> Tensor:
         if len(self._stand_in) < rows:
             like, place = self._template[self._input], self._state.device.torch_device

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_core.batches import copy_containers, map_tensors, tensors_in
+from composer_core.module_surgery import wrapped_forward
 
 
 class _Reached(Exception):
@@ -75,9 +76,9 @@ class Cut:
         self._features, self._fills_with_nan, self._is_above = features, fill_with_nan, False
         self._left = {module: list(outputs) for module, outputs in self._outputs.items()}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_replaced_forward(self._module, self._resume))
+            stack.enter_context(wrapped_forward(self._module, self._resume))
             for module in self.below:
-                stack.enter_context(_replaced_forward(module, functools.partial(self._skip, module)))
+                stack.enter_context(wrapped_forward(module, functools.partial(self._skip, module)))
             yield
         self._features = None
 
@@ -102,18 +103,6 @@ class Cut:
         stale, self._is_above = _first_tensor(args, kwargs), True
         args = tuple(self._features if one is stale else one for one in args)
         return forward(*args, **{name: self._features if one is stale else one for name, one in kwargs.items()})
-
-
-@contextlib.contextmanager
-def _replaced_forward(module: nn.Module, replacement: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = functools.partial(replacement, module.forward)
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
 
 
 def _first_tensor(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:

@@ -13,7 +13,7 @@ _FEWEST_SAMPLES = 4000  # in the whole run, so that a small data set gets enough
 
 def recommend(situation: Situation) -> list[Advice]:
     """Advise the top quarter of a pretrained model for a short time, or the most that fits in a budget."""
-    if not situation.is_pretrained:
+    if not situation.is_pretrained or situation.task == "language":
         return []
     depth, epochs = _QUICK[0], min(max(_QUICK[1], round(_FEWEST_SAMPLES / situation.samples)), 20)
     if situation.budget is not None:

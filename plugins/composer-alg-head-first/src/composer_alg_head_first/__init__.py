@@ -155,7 +155,8 @@ def _head_loss(model: Any, batch: Any, key: Key, outputs: Any, head_outputs: Ten
 
 def recommend(situation: Situation) -> list[Advice]:
     """Advise the method for a pretrained model. For an embedding model it may be all that is needed."""
-    if not (situation.is_pretrained and HeadFirst.applies_to(situation.model, situation.batch)):
+    has_new_head = situation.is_pretrained and situation.task != "language"
+    if not (has_new_head and HeadFirst.applies_to(situation.model, situation.batch)):
         return []
     reason = "Solve for the new head first, on the features as they are."
     if situation.is_embedding_model and situation.budget is None:

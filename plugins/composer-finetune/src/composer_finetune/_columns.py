@@ -26,27 +26,32 @@ def named(table: Table, wanted: Sequence[str], path: Path, option: str) -> list[
 
 def text_columns(table: Table, labels: Sequence[str], path: Path) -> list[str]:
     """Return the one column of texts, or the two of a pair."""
-    others = [name for name in _informative(table) if name not in labels and not _LABEL.fullmatch(name.lower())]
+    others = [name for name in informative(table) if name not in labels and not _LABEL.fullmatch(name.lower())]
     wordy = [name for name in others if not all(is_number(cell) for cell in table[name] if cell)]
     varied = [name for name in wordy if _is_text(table[name])]
     for found in (wordy, varied):
         if len(found) == 1 or (len(found) == 2 and _is_pair(*(name.lower() for name in found))):
             return found
-    raise _unclear("input", table, path)
+    raise unclear("input", table, path)
 
 
 def label_columns(table: Table, inputs: Sequence[str], path: Path) -> list[str]:
     """Return the one column of labels, or a column of 0 and 1 for each label."""
-    others = [name for name in _informative(table) if name not in inputs]
+    others = [name for name in informative(table) if name not in inputs]
     for found in (others, [name for name in others if _LABEL.fullmatch(name.lower())]):
         if len(found) == 1:
             return found
     if others and all(set(table[name]) <= {"0", "1", "0.0", "1.0", ""} for name in others):
         return others
-    raise _unclear("label", table, path)
+    raise unclear("label", table, path)
 
 
-def _informative(table: Table) -> list[str]:
+def holds_classes(name: str, cells: list[str]) -> bool:
+    """Whether a column is named as labels are, and repeats its values."""
+    return bool(_LABEL.fullmatch(name.lower())) and len(set(cells)) <= len(cells) / 2
+
+
+def informative(table: Table) -> list[str]:
     def identifies_rows(name: str) -> bool:
         return name.lower() in ("split", "fold") or len(set(table[name])) > 0.9 * len(table[name])
 
@@ -65,7 +70,7 @@ def _is_pair(first: str, second: str) -> bool:
     return (first, second) in _PAIRS or (stems[0] is not None and stems[0] == stems[1])
 
 
-def _unclear(role: str, table: Table, path: Path) -> ValueError:
+def unclear(role: str, table: Table, path: Path) -> ValueError:
     return ValueError(
         f"It is not clear which column of {path} is the {role}. Its columns are {_listed(table)}. Name them with "
         "--input and --label."

@@ -43,10 +43,11 @@ class Found:
 
     def notes(self) -> list[str]:
         """Return a line for each reason, with the count and the first names."""
-        return [
-            f"{len(names)} {fault}: {', '.join(names[:_MOST_NAMED])}{', ...' * (len(names) > _MOST_NAMED)}"
-            for fault, names in self.left_out.items()
-        ]
+        return [note(fault, names, len(names)) for fault, names in self.left_out.items()]
+
+
+def note(fault: str, names: Sequence[str], count: int) -> str:
+    return f"{count} {fault}: {', '.join(names[:_MOST_NAMED])}{', ...' * (count > _MOST_NAMED)}"
 
 
 def find_labelled(
@@ -58,7 +59,7 @@ def find_labelled(
     if index is not None and root.is_dir() and not (input or label):
         tables = {path: table for path, table in tables.items() if len(table) > 1 and index.columns_of(table)}
     if tables:
-        ordered = _by_split(tables)
+        ordered = [(split, path, tables[path]) for split, path in by_split(list(tables))]
         usual_input, usual_label = (names if set(names) <= ordered[0][2].keys() else () for names in usual)
         found = _from_tables(ordered, index, input or usual_input, label or usual_label)
     elif of_images and not (input or label):
@@ -72,12 +73,17 @@ def find_labelled(
 
 
 def _tables_at(root: Path) -> dict[Path, Table]:
+    return {path: read_table(path) for path in files_at(root)}
+
+
+def files_at(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
+    """Return the file itself, or a folder's data files."""
     if not root.exists():
         raise FileNotFoundError(f"There is no file or folder {root}.")
     if root.is_file():
-        return {root: read_table(root)}
-    paths = [path for path in sorted(root.iterdir()) if path.suffix.lower() in SUFFIXES and path.is_file()]
-    return {path: read_table(path) for path in paths if not re.match(r"[.~]|.*submission", path.name.lower())}
+        return [root]
+    paths = [path for path in sorted(root.iterdir()) if path.suffix.lower() in suffixes and path.is_file()]
+    return [path for path in paths if not re.match(r"[.~]|.*submission", path.name.lower())]
 
 
 def split_named(name: str) -> str | None:
@@ -85,17 +91,17 @@ def split_named(name: str) -> str | None:
     return next((split for split, pattern in _SPLITS.items() if any(re.fullmatch(pattern, w) for w in words)), None)
 
 
-def _by_split(tables: dict[Path, Table]) -> list[tuple[str, Path, Table]]:
-    """Return the tables that are read, those for training first. Several of one split are its shards."""
-    named = [(split, path, table) for path, table in tables.items() if (split := split_named(path.stem))]
-    if len(tables) == 1:
-        return [("train", *next(iter(tables.items())))]
-    if not any(split == "train" for split, _, _ in named):
-        names = ", ".join(path.name for path in tables)
+def by_split(paths: list[Path]) -> list[tuple[str, Path]]:
+    """Return the files that are read, those for training first. Several of one split are its shards."""
+    named = [(split, path) for path in paths if (split := split_named(path.stem))]
+    if len(paths) == 1:
+        return [("train", paths[0])]
+    if not any(split == "train" for split, _ in named):
+        names = ", ".join(path.name for path in paths)
         raise ValueError(
             f"It is not clear which of {names} to train on. Give that file, or name them train, val, test."
         )
-    stems = [(split, path.stem) for split, path, _ in named]
+    stems = [(split, path.stem) for split, path in named]
     if twice := next((stem for stem in stems if stems.count(stem) > 1), None):
         raise ValueError(f"There are several tables named {twice[1]}, in different formats. Keep one in the folder.")
     return sorted(named, key=lambda entry: entry[0] != "train")
@@ -143,14 +149,18 @@ def rows_of(
 ) -> list[tuple[Sample, str | None]]:
     """Return each row without a label, and what is wrong with it."""
     columns, rows = [table[name] for name in _columns.named(table, input, path, "--input")], []
-    first_row = 1 if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet") else 2  # as an editor counts them
-    for row, cells in enumerate(zip(*columns, strict=True), start=first_row):
+    for row, cells in enumerate(zip(*columns, strict=True), start=first_row(path)):
         sample, fault = Sample(cells, "", f"{path.name} row {row}"), None if any(cells) else "without an input"
         if index is not None and fault is None:
             file = index.find(cells[0], split)
             sample, fault = Sample((file or cells[0],), "", cells[0]), None if file else "whose image is missing"
         rows.append((sample, fault))
     return rows
+
+
+def first_row(path: Path) -> int:
+    """Return the number of a table's first sample, as an editor counts."""
+    return 1 if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet") else 2
 
 
 def _labels(table: Table, columns: list[str]) -> list[str]:

@@ -7,17 +7,21 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from composer_core import dist
-from composer_core.file_helpers import written_whole
 from composer_core.iter_helpers import ensure_tuple
 from composer_core.time import Time, TimeUnit
+from composer_finetune._folder import MODEL, write_json
 from composer_finetune._job import Job
-from composer_finetune._report import write_report
-from composer_finetune._run import MODEL, Run, keep_best_model, load_run
-from composer_finetune._scoring import score
+from composer_finetune._language.detection import is_language_task
+from composer_finetune._run import Run, load_run
+from composer_finetune._sources.opening import transformers_config
 from composer_recipes import Recipe, load_recipe, resolve, run
+
+if TYPE_CHECKING:
+    from composer_finetune._language.job import LanguageJob
+    from composer_finetune._language.run import LanguageRun
 
 _ASKED = "finetune.json"
 
@@ -33,37 +37,53 @@ def finetune(
     task: str | None = None,
     budget: str | float | None = None,
     balance: bool = True,
+    full: bool = False,
+    exact_match: bool | str = False,
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     dry_run: bool = False,
-) -> Run | None:
+) -> Run | LanguageRun | None:
     """Fine-tune a pretrained model, and return the finished run. Called again, it resumes.
 
     Args:
         model: ``'timm/NAME'``, ``'torchvision/NAME'``, a repository on the Hugging Face Hub, or a folder.
-        data: A folder of images, a table, or a folder of tables.
+        data: A folder of images, a table, a text file, or a folder of those.
         output: The run's folder. Defaults to ``runs/`` and the data's name.
         size: The side of the images, or the most tokens of a text. Defaults to the model's own.
-        input: The column of the images or texts, or the two of a pair.
-        label: The column of the labels, or one of 0 and 1 for each label.
-        task: ``'multiclass'``, ``'binary'``, ``'multilabel'`` or ``'regression'``. Inferred from the labels by default.
+        input: The column of the images or texts, or the two of a pair. For a language model, of the chats or prompts.
+        label: The column of the labels, or one of 0 and 1 for each label. For a language model, of the answers.
+        task: ``'multiclass'``, ``'binary'``, ``'multilabel'``, ``'regression'`` or ``'language'``. Inferred by default.
         budget: How long to train, in seconds or as in ``'2m'``. By default as briefly as gives a good result.
         balance: Weigh rare classes up if the data is imbalanced.
+        full: Train every weight of a language model, in place of LoRA adapters.
+        exact_match: Also score a language model by how many of its answers equal their labels. If this is a regular
+            expression, its last match in each is compared.
         seed: The run's seed.
         settings: Changes to the recipe by key, such as ``{'optimizer.lr': 1e-4}``.
         dry_run: Print what was found and what would be done, and return ``None``.
     """
     root, settings, seconds = Path(data).expanduser(), dict(settings or {}), _seconds(budget)
     folder = Path(output or Path("runs", root.resolve().stem)).expanduser()
-    job = Job.find(str(model), root, size, task, ensure_tuple(input), ensure_tuple(label))
-    basis = job.recipe([], seed).tables
-    asked = json.loads(json.dumps({**basis, "budget": seconds, "balance": balance, "settings": settings}))
+    if not root.exists():  # before the model is downloaded
+        raise FileNotFoundError(f"There is no file or folder {root}.")
     if dist.get_world_size() > 1:
         dist.initialize_dist(settings.get("trainer.device"))
+    job: Job | LanguageJob
+    input, label = ensure_tuple(input), ensure_tuple(label)
+    if task == "language" or (task is None and is_language_task(transformers_config(str(model)), root, label)):
+        from composer_finetune._language.job import LanguageJob  # peft takes seconds to import
+
+        _refuse({"--no-balance": not balance}, "a classifier")
+        job = LanguageJob.find(str(model), root, size, input, label, full, exact_match)
+    else:
+        _refuse({"--full": full, "--exact-match": exact_match}, "a language model (--task language)")
+        job = Job.find(str(model), root, size, task, input, label, balance)
+    options = {"budget": seconds, "balance": balance, "settings": settings} | ({"full": full} if full else {})
+    asked = json.loads(json.dumps({**job.recipe([], seed).tables, **options}))
     if (folder / "recipe.toml").exists() and not settings.get("trainer.save_overwrite"):
         recipe, reasons = _begun(folder, asked), [f"Go on with {folder / 'recipe.toml'}."]
     else:
-        advice = dist.from_rank_zero(lambda: job.advice(seconds, balance, settings.get("trainer.device")))
+        advice = dist.from_rank_zero(lambda: job.advice(seconds, settings.get("trainer.device")))
         recipe, reasons = resolve(job.recipe(advice, seed).override(settings)), [one.reason for one in advice]
     _say(
         [
@@ -74,10 +94,15 @@ def finetune(
     )
     if dry_run:
         return None
-    dist.from_rank_zero(lambda: _write_json(folder / _ASKED, asked))
+    dist.from_rank_zero(lambda: write_json(folder / _ASKED, asked))
     run(recipe, folder)
     dist.from_rank_zero(lambda: _finish(job, folder))
     return load_run(folder)
+
+
+def _refuse(options: Mapping[str, Any], owner: str) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise ValueError(f"{given[0]} is for {owner}, which this run does not train. Leave it out.")
 
 
 def _seconds(budget: str | float | None) -> float | None:
@@ -96,34 +121,22 @@ def _seconds(budget: str | float | None) -> float | None:
 def _begun(folder: Path, asked: dict[str, Any]) -> Recipe:
     """Return the recipe of the run in a folder. Planning again could time the model otherwise."""
     before = json.loads((folder / _ASKED).read_bytes()) if (folder / _ASKED).exists() else {}
-    if differing := [key for key in asked if before.get(key) != asked[key]]:
+    if differing := [key for key in asked | before if before.get(key) != asked.get(key)]:
         other = f"a run that differs in its {differing[0]}" if before else "a run of composer train"
         raise FileExistsError(f"{folder} holds {other}. Choose another --output, or remove that folder.")
     return load_recipe(folder / "recipe.toml")
 
 
-def _finish(job: Job, folder: Path) -> None:
-    """Keep the best model, and only then look at the test split."""
-    keep_best_model(folder, folder)
-    split = "test" if "test" in job.found.splits else "val"
-    samples = job.found.splits[split]
-    outputs = load_run(folder).outputs([sample.inputs for sample in samples])
-    metrics = score(job.task, outputs, job.task.encode([sample.label for sample in samples]))
-    metrics = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # type: ignore[misc]
+def _finish(job: Job | LanguageJob, folder: Path) -> None:
+    scores, split, samples, left_out = job.finish(folder)
+    metrics = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     name, summary = next(iter(metrics)), json.loads((folder / "summary.json").read_bytes())
-    summary |= {"metrics": metrics, "score_name": name, "score": metrics[name], "split": split}
-    _write_json(folder / "summary.json", summary | {"left_out": job.found.left_out})
-    write_report(folder, job, split, outputs, metrics)
-    shown = [f"{key} {math.nan if value is None else value:.4f}" for key, value in metrics.items()]
-    where = f"on {len(samples):,} test samples" if split == "test" else "on the validation split, which chose the model"
-    time = f"{summary['seconds']:.1f} s"
-    _say([("Score", f"{shown[0]} {where}"), ("Also", ", ".join(shown[1:])), ("Time", time)])
+    summary |= {"metrics": metrics, "score_name": name, "score": metrics[name], "split": split, "left_out": left_out}
+    write_json(folder / "summary.json", summary)
+    shown = [f"{key} {value:.4f}" for key, value in scores.items()]
+    where = f"on {samples:,} test samples" if split == "test" else "on the validation split, which chose the model"
+    _say([("Score", f"{shown[0]} {where}"), ("Also", ", ".join(shown[1:])), ("Time", f"{summary['seconds']:.1f} s")])
     _say([("Model", str(folder / MODEL)), ("Report", str(folder / "report.html"))])
-
-
-def _write_json(path: Path, contents: Any) -> None:
-    with written_whole(path) as partial:
-        partial.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
 
 
 def _say(lines: Sequence[tuple[str, str]]) -> None:

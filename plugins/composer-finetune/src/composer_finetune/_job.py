@@ -16,17 +16,18 @@ from composer_core.reproducibility import seed_context
 from composer_finetune._finding import Found, find_labelled
 from composer_finetune._loading import SampleLoader
 from composer_finetune._model import Pretrained
-from composer_finetune._planning import plan, seconds_of_forward, settings_of
-from composer_finetune._scoring import metrics_of
+from composer_finetune._planning import plan, recipe_of, seconds_of_forward
+from composer_finetune._report import Outcome, write_report
+from composer_finetune._run import Run, keep_best_model
+from composer_finetune._scoring import metrics_of, score
 from composer_finetune._sources.base import Source
-from composer_finetune._sources.opening import open_source
+from composer_finetune._sources.opening import full_name, open_source
 from composer_finetune._splitting import prepare
 from composer_finetune._task import Task, infer_task
 from composer_recipes import Recipe
 
 _IMBALANCE = 4  # the largest class over the smallest, from which the loss is weighted
 _TRIAL_SAMPLES = 16
-_SECTIONS = ("trainer", "model", "data", "optimizer", "scheduler", "algorithms", "callbacks", "loggers")
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,19 @@ class Job:
     root: Path
     found: Found
     task: Task
+    balance: bool = True
 
     @classmethod
-    def find(cls, name: str, root: Path, size: int | None, kind: str | None, input: Any, label: Any) -> Job:
-        if not root.exists():  # before the model is downloaded
-            raise FileNotFoundError(f"There is no file or folder {root}.")
+    def find(
+        cls, name: str, root: Path, size: int | None, kind: str | None, input: Any, label: Any, balance: bool = True
+    ) -> Job:
         source = open_source(name, size)
         found = find_labelled(root, source.takes_images, input, label)
         if not (labels := [sample.label for sample in found.splits.get("train", ())]):
             raise ValueError(" Left out: ".join([f"{root} has no labelled sample to train on.", *found.notes()]))
         task = infer_task(labels, kind, are_names=not found.label)
         prepare(found, task, source.takes_images)
-        return cls(name, size, source, root, found, task)
+        return cls(name, size, source, root, found, task, balance)
 
     @functools.cached_property
     def _labels(self) -> torch.Tensor:
@@ -61,7 +63,7 @@ class Job:
         is_multi = self.task.kind == "multilabel"
         return self._labels.sum(dim=0).long() if is_multi else self._labels.bincount(minlength=self.task.outputs)
 
-    def _for_the_labels(self, balance: bool) -> list[Advice]:
+    def _for_the_labels(self) -> list[Advice]:
         if self.task.kind == "regression":
             scale = {
                 "model.mean": float(self._labels.mean()),
@@ -69,7 +71,7 @@ class Job:
             }
             return [Advice("Learn the labels standardised, and predict them in their own unit.", scale)]
         counts, samples = self.counts().clamp_min(1).double(), len(self._labels)
-        if not balance or counts.max() < _IMBALANCE * counts.min():
+        if not self.balance or counts.max() < _IMBALANCE * counts.min():
             return []
         reason = f"Weigh rare classes up, since the largest has {counts.max() / counts.min():.0f} times the smallest."
         if self.task.kind == "multilabel":
@@ -79,7 +81,7 @@ class Job:
         rounded = [float(f"{weight:.4g}") for weight in weights.tolist()]
         return [Advice(reason, {"model.class_weights": rounded, "trainer.save_best_metric": metric})]
 
-    def advice(self, budget: float | None, balance: bool, device: str | None) -> list[Advice]:
+    def advice(self, budget: float | None, device: str | None) -> list[Advice]:
         """Return how to train, which leaves the random state as it is."""
         samples, chosen = self.found.splits["train"], get_device(device)
         trial = samples[:: max(len(samples) // _TRIAL_SAMPLES, 1)][:_TRIAL_SAMPLES]
@@ -96,13 +98,14 @@ class Job:
                 model=model,
                 batch=batch,
                 samples=len(samples),
+                task=self.task.kind,
                 is_pretrained=True,
                 is_embedding_model=self.source.is_embedding_model,
                 device=chosen.torch_device.type,
                 budget=budget,
                 time_forward=time_forward,
             )
-            advice = [*plan(situation), *self._for_the_labels(balance)]
+            advice = [*plan(situation), *self._for_the_labels()]
         if budget is not None:
             reason = f"Stop after {budget:g} s of training at the latest."
             if time_forward() > budget:
@@ -112,18 +115,23 @@ class Job:
 
     def recipe(self, advice: list[Advice], seed: int) -> Recipe:
         """Return the ordinary recipe that does it."""
-        is_local = Path(self.name).expanduser().is_dir()
-        name = str(Path(self.name).expanduser().resolve()) if is_local else self.name
+        name = full_name(self.name)
         shared = {"task": self.task.kind, "classes": list(self.task.classes), "size": self.size}
         columns = {"input": self.found.input, "label": self.found.label, "separator": self.task.separator}
         data = {"root": str(self.root.resolve()), "eval_split": "val", "model": name, **shared, **columns}
-        trainer = {"seed": seed, "autoresume": True, "save_best_metric": next(iter(metrics_of(self.task)))}
-        tables: dict[str, Any] = {section: {} for section in _SECTIONS} | {
-            "trainer": trainer,
-            "model": {"pretrained": {key: value for key, value in {"name": name, **shared}.items() if value}},
-            "data": {"labelled_data": {key: value for key, value in data.items() if value}},
-        }
-        return Recipe(tables, "finetune").override(settings_of(advice))
+        model = {"pretrained": {"name": name, **shared}}
+        return recipe_of(model, {"labelled_data": data}, seed, next(iter(metrics_of(self.task))), advice)
+
+    def finish(self, folder: Path) -> Outcome:
+        """Keep the best model, and only then look at the test split."""
+        keep_best_model(folder, folder)
+        split = "test" if "test" in self.found.splits else "val"
+        samples = self.found.splits[split]
+        outputs = Run(folder).outputs([sample.inputs for sample in samples])
+        metrics = score(self.task, outputs, self.task.encode([sample.label for sample in samples]))
+        outcome = Outcome(metrics, split, len(samples), self.found.left_out)
+        write_report(folder, self, outcome, outputs)
+        return outcome
 
     def describe(self) -> list[tuple[str, str]]:
         """Return what was found, as headings and lines."""

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from composer_core.advice import Advice, Situation
+from composer_core.batches import tensors_in
 from composer_core.device import Device
 from composer_core.hooks import call_hook
 from composer_core.reproducibility import seed_context
 from composer_core.weights import eval_mode
+from composer_finetune._language import rule
+from composer_recipes import Recipe
 
 _MOST_ROUNDS = 10
+_SECTIONS = ("trainer", "model", "data", "optimizer", "scheduler", "algorithms", "callbacks", "loggers")
 _RATE, _RATE_OVER_WEIGHTS = 2e-4, 0.04
 
 
-def plan(situation: Situation) -> list[Advice]:
-    """Return what the rules advise once each has seen the others' advice."""
-    settings: dict[str, Any] = {}
+def plan(situation: Situation, given: Sequence[Advice] = ()) -> list[Advice]:
+    """Return what is ``given``, and what the rules advise once each has seen that and the others' advice."""
+    settings = settings_of(list(given))
     for _ in range(_MOST_ROUNDS):
-        advice = [one for own in call_hook("recommend", situation=situation, settings=settings) for one in own]
+        answers = call_hook("recommend", situation=situation, settings=settings)
+        advice = [*given, *(one for own in answers for one in own)]
         before, settings = settings, settings_of(advice)
         if settings == before:
             return advice
@@ -40,6 +45,15 @@ def settings_of(advice: list[Advice]) -> dict[str, Any]:
     return settings
 
 
+def recipe_of(model: dict[str, Any], data: dict[str, Any], seed: int, metric: str, advice: list[Advice]) -> Recipe:
+    """Return the recipe of a run that resumes, and keeps its best model by ``metric``. Empty arguments are left out."""
+    tables: dict[str, Any] = {section: {} for section in _SECTIONS}
+    tables["trainer"] = {"seed": seed, "autoresume": True, "save_best_metric": metric}
+    for section, named in {"model": model, "data": data}.items():
+        tables[section] = {name: {key: one for key, one in table.items() if one} for name, table in named.items()}
+    return Recipe(tables, "finetune").override(settings_of(advice))
+
+
 def seconds_of_forward(model: nn.Module, batch: Any, device: Device) -> float:
     """Return the time of a forward pass, from the faster of two. The model is on the host before and after."""
     batch, times = device.batch_to_device(batch), []
@@ -47,7 +61,7 @@ def seconds_of_forward(model: nn.Module, batch: Any, device: Device) -> float:
         model.to(device.torch_device)
         for _ in range(2):
             began = time.perf_counter()
-            model(batch).cpu()
+            next(tensors_in(model(batch))).flatten()[0].item()  # wait for the device
             times.append(time.perf_counter() - began)
     model.cpu()
     return min(times)
@@ -65,6 +79,8 @@ def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]
     """Advise the optimizer, its schedule and the precision for a pretrained model."""
     if not situation.is_pretrained:
         return []
+    if situation.task == "language":
+        return rule.recommend(situation, settings)
     convolutions = sum(isinstance(layer, nn.Conv2d) for layer in situation.model.modules())
     depth = settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1)
     rate = float(f"{_rate(situation.model) / (2 if depth == 1 else 1):.1g}")

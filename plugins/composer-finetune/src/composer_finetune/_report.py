@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 import torch
@@ -16,17 +15,44 @@ from torch.nn import functional
 
 from composer_core.file_helpers import written_whole
 from composer_data_vision.files import read_photo
-from composer_finetune._job import Job
 from composer_finetune._task import Task
+
+if TYPE_CHECKING:
+    from composer_finetune._job import Job
 
 _MOST_MISTAKES, _MOST_IN_A_TABLE = 24, 20
 _THUMBNAIL = (224, 224)
 
 
-def write_report(folder: Path, job: Job, split: str, outputs: Tensor, metrics: Mapping[str, float | None]) -> None:
-    """Write ``report.html``. ``outputs`` are the model's for the samples of ``split``."""
-    task, samples = job.task, job.found.splits[split]
-    labels, curves = task.encode([sample.label for sample in samples]), folder / "curves.png"
+class Outcome(NamedTuple):
+    """The best model's metrics on the ``samples`` of ``split``, and the names of those left out by reason."""
+
+    metrics: dict[str, float]
+    split: str
+    samples: int
+    left_out: dict[str, list[str]]
+
+
+def write_page(folder: Path, facts: list[tuple[str, str]], outcome: Outcome, **sections: Any) -> None:
+    """Write ``report.html``."""
+    curves = folder / "curves.png"
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = pages.get_template("report.html.jinja").render(
+        title=folder.resolve().name,
+        facts=facts,
+        curves=_inline(curves.read_bytes(), "png") if curves.exists() else None,
+        recipe=(folder / "recipe.toml").read_text(encoding="utf-8"),
+        **outcome._asdict(),
+        **sections,
+    )
+    with written_whole(folder / "report.html") as partial:
+        partial.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
+
+
+def write_report(folder: Path, job: Job, outcome: Outcome, outputs: Tensor) -> None:
+    """Write the report of a classifier or a regression. ``outputs`` are the model's for the scored samples."""
+    task, samples = job.task, job.found.splits[outcome.split]
+    labels = task.encode([sample.label for sample in samples])
     mistakes = []
     for at in _worst(task, outputs, labels):
         ((prediction, confidence),) = task.decode(outputs[at : at + 1])
@@ -36,20 +62,8 @@ def write_report(folder: Path, job: Job, split: str, outputs: Tensor, metrics: M
         mistakes.append(
             {"sample": samples[at], "picture": picture, "label": label, "prediction": shown, "confidence": confidence}
         )
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = pages.get_template("report.html.jinja").render(
-        title=folder.resolve().name,
-        facts=job.describe(),
-        split=split,
-        count=len(samples),
-        metrics=metrics,
-        curves=_inline(curves.read_bytes(), "png") if curves.exists() else None,
-        mistakes=mistakes,
-        recipe=(folder / "recipe.toml").read_text(encoding="utf-8"),
-        **(_of_classes(task, outputs, labels) if task.classes else {"scatter": _scatter(outputs, labels)}),
-    )
-    with written_whole(folder / "report.html") as partial:
-        partial.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
+    sections = _of_classes(task, outputs, labels) if task.classes else {"scatter": _scatter(outputs, labels)}
+    write_page(folder, job.describe(), outcome, mistakes=mistakes, **sections)
 
 
 def _worst(task: Task, outputs: Tensor, labels: Tensor) -> list[int]:

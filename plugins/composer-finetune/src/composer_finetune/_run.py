@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import copy
 import functools
-import json
 import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from composer_core.device import get_device
-from composer_core.file_helpers import written_whole
 from composer_core.hooks import call_hook
 from composer_core.iter_helpers import ensure_tuple
 from composer_core.targets import logits_of
 from composer_core.weights import evaluation_weights
 from composer_finetune._finding import find_labelled
+from composer_finetune._folder import (
+    MODEL,
+    Finished,
+    check_empty,
+    model_folder_in,
+    read_card,
+    write_json,
+    writing_model,
+)
 from composer_finetune._model import Pretrained
 from composer_finetune._restoring import DescribedImages, restore, stored_inputs
 from composer_finetune._scoring import score
@@ -34,7 +41,9 @@ from composer_finetune._task import Task
 from composer_finetune._unlabelled import find_unlabelled
 from composer_recipes import load_recipe, scores_of
 
-MODEL, _CARD, _CARD_VERSION = "model", "composer.json", 1
+if TYPE_CHECKING:
+    from composer_finetune._language.run import LanguageRun
+
 _AT_ONCE = 32
 
 
@@ -46,27 +55,29 @@ class _Predictor(NamedTuple):
     label: Sequence[str] = ()
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
+def load_run(folder: str | os.PathLike[str]) -> Run | LanguageRun:
     """Return the run that ``composer finetune`` or ``composer train`` left in a folder."""
-    return Run(Path(folder).expanduser())
+    folder = Path(folder).expanduser()
+    if (saved := model_folder_in(folder)) is not None:
+        is_language = read_card(saved)["task"] == "language"
+    else:
+        recipe = load_recipe(folder / "recipe.toml")
+        is_language = recipe.get("model.create_language_model") and recipe.get("data.language_data")
+    if not is_language:
+        return Run(folder)
+    from composer_finetune._language.run import LanguageRun  # peft takes seconds to import
+
+    return LanguageRun(folder)
 
 
-class Run:
+class Run(Finished):
     """A finished run. Its model is loaded when it is first needed, and computes in float32."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._model_folder = next((one for one in (folder / MODEL, folder) if (one / _CARD).is_file()), None)
-        if self._model_folder is None and not (folder / "recipe.toml").is_file():
-            raise FileNotFoundError(f"{folder} is not a run's folder: it has no recipe.toml. Give what --output named.")
+        super().__init__(folder)
         if self._model_folder is None and load_recipe(folder / "recipe.toml").get("model.pretrained"):
             self._temporary = tempfile.TemporaryDirectory()  # composer train ran the recipe, or the run is unfinished
             self._model_folder = keep_best_model(folder, Path(self._temporary.name))
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """The contents of ``summary.json``."""
-        return dict(json.loads((self.folder / "summary.json").read_bytes()))
 
     @property
     def classes(self) -> list[str]:
@@ -77,9 +88,7 @@ class Run:
     def _predictor(self) -> _Predictor:
         if self._model_folder is None:
             return _described(self.folder)
-        card = json.loads((self._model_folder / _CARD).read_bytes())
-        if card["version"] > _CARD_VERSION:
-            raise ValueError(f"{self._model_folder} was written by a later release. Upgrade composer-finetune.")
+        card = read_card(self._model_folder)
         source, task = (
             open_source(str(self._model_folder)),
             Task(card["task"], tuple(card["classes"]), card["separator"]),
@@ -143,13 +152,13 @@ class Run:
         outputs = self.outputs([sample.inputs for sample in samples])
         return score(task, outputs, task.encode([sample.label for sample in samples]))
 
-    def export(self, format: str, output: str | os.PathLike[str]) -> Path:
+    def export(self, format: str | None, output: str | os.PathLike[str]) -> Path:
         """Write a model that runs without Composer, and return its path.
 
         ``'huggingface'`` and ``'timm'`` are a folder that the model's own library loads. ``'onnx'``, ``'torch_export'``
         and ``'torchscript'`` are one file, beside which a ``.json`` has the classes and the preprocessing.
         """
-        output = Path(output).expanduser()
+        output, format = Path(output).expanduser(), format or "onnx"
         if not any(call_hook("can_export", save_format=format, options={})):
             return self._copy_model(format, output)
         if self._model_folder is None and "image" not in stored_inputs(self.folder):
@@ -164,8 +173,7 @@ class Run:
             "export_model", model=model, save_format=format, save_path=str(output), sample_input=batch, options=options
         )
         card = {"task": task.kind, "classes": task.classes, "preprocessing": encoder.describe()}
-        with written_whole(f"{output}.json") as partial:
-            partial.write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+        write_json(Path(f"{output}.json"), card)
         return output
 
     def _copy_model(self, format: str, output: Path) -> Path:
@@ -173,28 +181,17 @@ class Run:
         if self._model_folder is None or format != own:
             formats = ", ".join(filter(None, ["onnx", "torch_export", "torchscript", own]))
             raise ValueError(f"This run's model cannot be exported as {format!r}. Its formats are {formats}.")
-        if output.exists() and (output.is_file() or any(output.iterdir())):
-            raise FileExistsError(f"{output} exists already. Choose another --output.")
+        check_empty(output)
         return Path(shutil.copytree(self._model_folder, output, dirs_exist_ok=True))
 
 
 def keep_best_model(run: Path, parent: Path) -> Path:
-    """Write a run's best weights under ``parent`` as their library does, and last the card that marks them whole."""
+    """Write a run's best weights under ``parent`` as their library does."""
     state, data = restore(run).state, load_recipe(run / "recipe.toml").get("data.labelled_data", {})
-    folder, task = parent / MODEL, state.model.task
-    folder.mkdir(exist_ok=True)
-    (folder / _CARD).unlink(missing_ok=True)
-    with evaluation_weights(state):
+    card = {"task": state.model.task.kind, "classes": state.model.task.classes, "separator": data.get("separator", "")}
+    card |= {key: ensure_tuple(data.get(key)) for key in ("input", "label")}
+    with writing_model(parent / MODEL, card) as folder, evaluation_weights(state):
         state.model.save(folder)
-    columns = {key: ensure_tuple(data.get(key)) for key in ("input", "label")}
-    card = {
-        "version": _CARD_VERSION,
-        "task": task.kind,
-        "classes": task.classes,
-        "separator": data.get("separator", ""),
-    }
-    with written_whole(folder / _CARD) as partial:
-        partial.write_text(json.dumps(card | columns, indent=2) + "\n", encoding="utf-8")
     return folder
 
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import json
 import re
 import unicodedata
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 import pandas
+from pyarrow import parquet
 
 Table = dict[str, list[str]]
 _DELIMITED = (".csv", ".tsv", ".tab")
 SUFFIXES = (*_DELIMITED, ".jsonl", ".ndjson", ".parquet", ".xlsx")
+READ_WHOLE, _ROWS_AT_ONCE = 2**26, 4096  # bytes, and rows of a larger file
+_AS_WRITTEN = {"lines": True, "dtype": False, "convert_dates": False, "precise_float": True}
 _SAVED_AS = ["utf_8", "utf_16", "cp1252"]  # by spreadsheets
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\r?\n')
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
@@ -27,10 +31,42 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 def read_table(path: Path) -> Table:
     """Return each column's cells by its heading. A list is JSON, and a missing value is empty."""
-    try:
+    with _explained(path):
         frame = _frame(path)
+    return _as_table(frame, path)
+
+
+def read_in_parts(path: Path) -> Iterator[Table]:
+    """Yield a table's rows some at a time, so that it may be larger than memory. A large text file is UTF-8."""
+    suffix = path.suffix.lower()
+    if path.stat().st_size <= READ_WHOLE or suffix == ".xlsx":
+        yield read_table(path)
+        return
+    options = {"chunksize": _ROWS_AT_ONCE, "encoding": "utf-8-sig"}
+    with _explained(path):
+        if suffix == ".parquet":
+            batches = parquet.ParquetFile(path).iter_batches(_ROWS_AT_ONCE)
+            frames = (batch.to_pandas(types_mapper=pandas.ArrowDtype) for batch in batches)
+        elif suffix in _DELIMITED:
+            frames = pandas.read_csv(path, sep=_usual(suffix), dtype=str, keep_default_na=False, **options)
+        else:
+            frames = pandas.read_json(path, **_AS_WRITTEN, **options)
+        yield from (_as_table(frame, path) for frame in frames)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} cannot be read as a table: {str(error).strip()}") from error
+
+
+def _usual(suffix: str) -> str:
+    return "," if suffix == ".csv" else "\t"
+
+
+def _as_table(frame: Any, path: Path) -> Table:
     headings = [_text(heading) for heading in frame.columns]
     columns = [[_text(cell) for cell in frame.iloc[:, at].tolist()] for at in range(len(headings))]
     end = max((row + 1 for cells in columns for row, cell in enumerate(cells) if cell), default=0)
@@ -54,8 +90,8 @@ def _frame(path: Path) -> Any:
         raise ValueError(f"its name must end in one of {', '.join(SUFFIXES)}.")
     text = read_text(path)
     if suffix not in _DELIMITED:
-        return pandas.read_json(io.StringIO(text), lines=True, dtype=False, convert_dates=False, precise_float=True)
-    return _delimited(text, usual="," if suffix == ".csv" else "\t")
+        return pandas.read_json(io.StringIO(text), **_AS_WRITTEN)
+    return _delimited(text, _usual(suffix))
 
 
 def read_text(path: Path) -> str:
@@ -85,7 +121,9 @@ def _delimited(text: str, usual: str) -> Any:
 
 def _text(cell: Any) -> str:
     if isinstance(cell, list):
-        return json.dumps([_text(one) for one in cell], ensure_ascii=False)
+        return json.dumps(
+            [one if isinstance(one, dict) else _text(one) for one in cell], ensure_ascii=False, default=str
+        )
     if not isinstance(cell, str):
         return "" if pandas.isna(cell) else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
     return unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())

@@ -24,14 +24,10 @@ class Row(NamedTuple):
 def find_unlabelled(data: Any, of_images: bool, input: Sequence[str], usual: Sequence[str]) -> list[Row]:
     """Return every sample in order. ``usual`` are the columns of training."""
     path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
-    if path is not None and not os.path.exists(path):
-        raise FileNotFoundError(f"There is no file or folder {path}. In Python, give texts as a list.")
-    if path is not None and path.suffix.lower() in SUFFIXES:
+    if path is not None and os.path.isfile(path) and path.suffix.lower() in SUFFIXES:
         samples = _from_table(path, of_images, input, usual)
-    elif input:
-        raise ValueError(f"--input names a column, and the data is not a table ({', '.join(SUFFIXES)}).")
     else:
-        items = [tuple(one) if isinstance(one, (tuple, list)) else (one,) for one in _items(data, path, of_images)]
+        items = [tuple(one) if isinstance(one, (tuple, list)) else (one,) for one in items_in(data, of_images, input)]
         samples = [(Sample(one, "", str(one[0]) if isinstance(one[0], os.PathLike) else one[0]), None) for one in items]
     if not samples:
         raise ValueError(f"There is nothing to predict in {data}.")
@@ -41,7 +37,13 @@ def find_unlabelled(data: Any, of_images: bool, input: Sequence[str], usual: Seq
     return _rows(samples, of_images)
 
 
-def _items(data: Any, path: Path | None, of_images: bool) -> Sequence[Any]:
+def items_in(data: Any, of_images: bool, input: Sequence[str]) -> Sequence[Any]:
+    """Return the samples of anything but a table."""
+    path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
+    if path is not None and not os.path.exists(path):
+        raise FileNotFoundError(f"There is no file or folder {path}. In Python, give texts as a list.")
+    if input:
+        raise ValueError(f"--input names a column, and the data is not a table ({', '.join(SUFFIXES)}).")
     if path is None:
         return list(data)
     if of_images:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from composer_core import dist
@@ -31,6 +33,21 @@ def with_peft(model: Any, config: Any) -> Any:
     if isinstance(config, Mapping):
         config = peft.get_peft_config({"peft_type": "LORA", **config})
     return peft.get_peft_model(model, config)
+
+
+def without_upcasts(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which LoRA does not widen its inputs, since autocast would only narrow them again."""
+    if torch.compiler.is_compiling() or not getattr(model, "peft_config", None):
+        return contextlib.nullcontext()
+    is_plain = all(one.peft_type == "LORA" and not one.use_dora for one in model.peft_config.values())
+    place = next(model.parameters()).device.type
+    # Activation checkpointing repeats the pass outside of this context, and must find the same tensors.
+    recomputes = any(getattr(layer, "gradient_checkpointing", False) is True for layer in model.modules())
+    if recomputes or not (is_plain and torch.amp.is_autocast_available(place) and torch.is_autocast_enabled(place)):
+        return contextlib.nullcontext()
+    from peft.helpers import disable_input_dtype_casting
+
+    return disable_input_dtype_casting(model)
 
 
 def warn(message: str) -> None:

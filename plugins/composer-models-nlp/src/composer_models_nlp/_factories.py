@@ -1,4 +1,4 @@
-"""GPT-2 and BERT, from scratch or pretrained."""
+"""GPT-2, BERT and any language model of the hub, from scratch or pretrained."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -20,6 +21,56 @@ from composer_models_nlp._model import HuggingFaceModel
 
 _GPT2, _BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 _SETTINGS_BESIDE_THE_CONFIG = ("attn_implementation", "num_labels", "model_type", "n_ctx")
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
+_AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
+
+
+def create_language_model(
+    name: str,
+    *,
+    use_pretrained: bool = True,
+    model_config: Mapping[str, Any] | None = None,
+    tokenizer_name: str | None = None,
+    gradient_checkpointing: bool = False,
+    peft_config: Any = None,
+    dtype: str = "float32",
+) -> HuggingFaceModel:
+    """Return a causal, masked or sequence-to-sequence language model, scored by cross entropy and perplexity.
+
+    Args:
+        name: A name on the Hugging Face hub, or a folder. Its configuration tells which kind of model it is.
+        use_pretrained: Load its weights, and not only its configuration.
+        model_config: Changes to the configuration.
+        tokenizer_name: The name or folder of a tokenizer to keep with the model.
+        gradient_checkpointing: Recompute each block in the backward pass, to save memory.
+        peft_config: As for :class:`HuggingFaceModel`, such as ``{'r': 16, 'target_modules': 'all-linear'}``.
+        dtype: That of the pretrained weights. Under an adapter, ``'bfloat16'`` halves their memory.
+    """
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    if dtype in ("bfloat16", "float16") and peft_config is None:
+        raise ValueError(f"Small updates would be rounded away in {dtype} weights. Use 'float32', or a peft_config.")
+    config = _configure(None, name, model_config)
+    auto = getattr(transformers, _AUTO_CLASSES[language_model_kind(config)])
+    model, _ = _build(auto, config, name if use_pretrained else None, dtype=getattr(torch, dtype))
+    model.loss_type = "ForCausalLM" if type(model).__name__.endswith("LMHeadModel") else model.loss_type
+    metrics = [LanguageCrossEntropy(), LanguagePerplexity()]
+    return _wrap(model, tokenizer_name, metrics, peft_config, gradient_checkpointing)
+
+
+def language_model_kind(config: Any) -> str:
+    """Return ``'causal'``, ``'masked'`` or ``'seq2seq'`` for a transformers configuration."""
+    kind, says_causal = (
+        type(config),
+        any(one.endswith(("CausalLM", "LMHeadModel")) for one in config.architectures or ()),
+    )
+    if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return "seq2seq"
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (says_causal or getattr(config, "is_decoder", False)):
+        return "masked"
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
+        return "causal"
+    raise ValueError(f"transformers has no language model of the type {config.model_type}. Choose another model.")
 
 
 def create_gpt2(
@@ -51,9 +102,7 @@ def create_gpt2(
     config = _configure(transformers.GPT2Config, name, model_config)
     if config.activation_function == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function in one kernel instead of eight
-    model, _ = _build(
-        transformers.AutoModelForCausalLM, config, name if use_pretrained else None, gradient_checkpointing
-    )
+    model, _ = _build(transformers.AutoModelForCausalLM, config, name if use_pretrained else None)
     model.loss_type = "ForCausalLM"  # transformers cannot tell from this class's name, and warns
     for path, parameter in model.named_parameters():
         if not bias and path.endswith(".bias"):
@@ -61,7 +110,9 @@ def create_gpt2(
     for module in model.modules():
         if embedding_std is not None and isinstance(module, nn.Embedding):
             nn.init.normal_(module.weight, std=embedding_std)
-    return _wrap(model, tokenizer_name, [LanguageCrossEntropy(), LanguagePerplexity()], peft_config)
+    return _wrap(
+        model, tokenizer_name, [LanguageCrossEntropy(), LanguagePerplexity()], peft_config, gradient_checkpointing
+    )
 
 
 def create_bert_mlm(
@@ -76,10 +127,8 @@ def create_bert_mlm(
     """Return a BERT, by default BERT-base, that predicts masked tokens. The arguments are :func:`create_gpt2`'s."""
     name = pretrained_model_name or (_BERT if use_pretrained else None)
     config = _configure(transformers.BertConfig, name, model_config)
-    model, _ = _build(
-        transformers.AutoModelForMaskedLM, config, name if use_pretrained else None, gradient_checkpointing
-    )
-    return _wrap(model, tokenizer_name, [LanguageCrossEntropy(), MaskedAccuracy()], peft_config)
+    model, _ = _build(transformers.AutoModelForMaskedLM, config, name if use_pretrained else None)
+    return _wrap(model, tokenizer_name, [LanguageCrossEntropy(), MaskedAccuracy()], peft_config, gradient_checkpointing)
 
 
 def create_bert_classification(
@@ -104,10 +153,10 @@ def create_bert_classification(
         changes.setdefault("problem_type", None)  # the saved one chose the old head's loss
     config = _configure(transformers.BertConfig, name, changes)
     auto = transformers.AutoModelForSequenceClassification
-    model, drawn = _build(auto, config, name if use_pretrained else None, gradient_checkpointing)
+    model, drawn = _build(auto, config, name if use_pretrained else None)
     if peft_config is not None:
         model = _with_peft_and_head(model, peft_config, drawn)
-    return _wrap(model, tokenizer_name, problem_metrics(config), None)
+    return _wrap(model, tokenizer_name, problem_metrics(config), None, gradient_checkpointing)
 
 
 def _with_peft_and_head(model: Any, peft_config: Any, drawn: set[str]) -> Any:
@@ -138,18 +187,19 @@ def _configure(default: Any, name: str | None, changes: Mapping[str, Any] | None
     return default(**changes) if name is None else transformers.AutoConfig.from_pretrained(name, **changes)
 
 
-def _build(auto: Any, config: Any, weights: str | None, gradient_checkpointing: bool) -> tuple[Any, set[str]]:
+def _build(auto: Any, config: Any, weights: str | None, **options: Any) -> tuple[Any, set[str]]:
     """Return the model, and the names of the weights that the pretrained ones, if any, did not supply."""
-    model, drawn = (auto.from_config(config), set()) if weights is None else _load(auto, config, weights)
-    if gradient_checkpointing:
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable()  # the second is its older name
+    if weights is None:
+        return auto.from_config(config, **options), set()
+    model, drawn = _load(auto, config, weights, options)
     return model.train(), drawn  # from_pretrained switches dropout off
 
 
-def _load(auto: Any, config: Any, name: str) -> tuple[Any, set[str]]:
+def _load(auto: Any, config: Any, name: str, options: dict[str, Any]) -> tuple[Any, set[str]]:
     """Return the pretrained model and the names of its new weights. Only a head may be of another size."""
-    model, report = auto.from_pretrained(name, config=config, ignore_mismatched_sizes=True, output_loading_info=True)
+    model, report = auto.from_pretrained(
+        name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
     body = f"{model.base_model_prefix}."
     if misfits := sorted(key for key, *_ in report["mismatched_keys"] if key.startswith(body)):
         raise ValueError(
@@ -159,6 +209,9 @@ def _load(auto: Any, config: Any, name: str) -> tuple[Any, set[str]]:
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
-def _wrap(model: Any, tokenizer_name: str | None, metrics: list[Any], peft_config: Any) -> HuggingFaceModel:
+def _wrap(
+    model: Any, tokenizer_name: str | None, metrics: list[Any], peft_config: Any, gradient_checkpointing: bool
+) -> HuggingFaceModel:
     tokenizer = None if tokenizer_name is None else transformers.AutoTokenizer.from_pretrained(tokenizer_name)
-    return HuggingFaceModel(model, tokenizer, use_logits=True, eval_metrics=metrics, peft_config=peft_config)
+    options = {"peft_config": peft_config, "gradient_checkpointing": gradient_checkpointing}
+    return HuggingFaceModel(model, tokenizer, use_logits=True, eval_metrics=metrics, **options)

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from composer_core.hookspecs import hookimpl
 from composer_core.iter_helpers import by_class_name, ensure_tuple
 from composer_core.loss import soft_cross_entropy
 from composer_core.model import ComposerModel, MetricSpec
 from composer_core.targets import logits_of
-from composer_core.weights import eval_mode
-from composer_models_nlp._adapters import prompt_length, trains, warn, warn_of_a_frozen_head, with_peft, without_peft
+from composer_core.weights import eval_mode, plain_name
+from composer_models_nlp._adapters import (
+    prompt_length,
+    trains,
+    warn,
+    warn_of_a_frozen_head,
+    with_peft,
+    without_peft,
+    without_upcasts,
+)
+from composer_models_nlp._base import name_of, with_base, without_base
+from composer_models_nlp._padding import ignores_padding, without_padding
 from composer_models_nlp._pretrained import describe
 from composer_models_nlp._shift import shifts_labels
 
@@ -40,6 +51,8 @@ class HuggingFaceModel(ComposerModel):
         shift_labels: Whether the model's loss scores position i against label i + 1. By default, told from its class.
         allow_embedding_resizing: Add embeddings if the tokenizer has more tokens than the model.
         peft_config: A ``PeftConfig``, or a dict with its fields and ``peft_type``. Only the adapter is then trained.
+        should_save_peft_only: With an adapter, have checkpoints name the frozen pretrained weights, and not hold them.
+        gradient_checkpointing: Recompute each block in the backward pass, to save memory.
     """
 
     def __init__(
@@ -52,6 +65,9 @@ class HuggingFaceModel(ComposerModel):
         shift_labels: bool | None = None,
         allow_embedding_resizing: bool = False,
         peft_config: Any = None,
+        should_save_peft_only: bool = True,
+        *,
+        gradient_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
@@ -64,6 +80,8 @@ class HuggingFaceModel(ComposerModel):
         self.model: Any = model if peft_config is None else with_peft(model, peft_config)
         if self.model is not base and not base.training and hasattr(self.model, "prompt_encoder"):
             self.model.eval()  # a learnt prompt lies beside the network, which the Trainer would take for a frozen one
+        if gradient_checkpointing:
+            _recompute_activations(base)
         warn_of_a_frozen_head(self.model)
         if has_new_tokens and not trains(base.get_input_embeddings()):
             warn(
@@ -75,6 +93,8 @@ class HuggingFaceModel(ComposerModel):
         self.train_metrics = _by_name(metrics)
         self.val_metrics = _by_name(metrics if eval_metrics is None else eval_metrics)
         self._arguments, self._prompt_length = _arguments_of(base), prompt_length(self.model)
+        self._base_name = name_of(base.config) if hasattr(base.config, "name_or_path") else ""
+        self.should_save_peft_only = should_save_peft_only
         self._is_classifier = _is_plain_classifier(base)
         # Any other loss is computed inside the model, from the batch's own labels.
         self.needs_class_indices = not self._is_classifier
@@ -90,7 +110,8 @@ class HuggingFaceModel(ComposerModel):
         if "use_cache" in self._arguments:
             inputs.setdefault("use_cache", False)
         try:
-            outputs = self.model(**inputs)
+            with without_upcasts(self.model):
+                outputs = self.model(**inputs)
         except IndexError:
             self._explain_bad_tokens(inputs.get("input_ids"))
             raise
@@ -123,6 +144,14 @@ class HuggingFaceModel(ComposerModel):
         if self.shift_labels and "shift_labels" not in batch and not self._prompt_length:  # which predicts the first
             labels = labels[..., 1:]
         return (labels != self.ignore_index).sum()
+
+    def drop_padding(self, batch: Any) -> Any:
+        """Return a microbatch without the padding after its longest sample."""
+        base = without_peft(self.model)
+        is_own = all(getattr(type(self), name) is getattr(HuggingFaceModel, name) for name in ("forward", "loss"))
+        if is_own and isinstance(batch, Mapping) and ignores_padding(base):
+            return without_padding(batch, base, self.ignore_index)
+        return batch
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
         """Return the logits with ``use_logits``, and else the whole output."""
@@ -162,6 +191,21 @@ class HuggingFaceModel(ComposerModel):
         """Return what a checkpoint needs, beside the weights, to become a folder for ``from_pretrained``."""
         return {"huggingface": describe(self.model, self.tokenizer)}
 
+    @hookimpl
+    def snapshot_checkpoint(self, proceed: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Leave out the pretrained weights under an adapter."""
+        if not (self.should_save_peft_only and self._base_name and getattr(self.model, "peft_config", None)):
+            return proceed()
+        parameters = self.named_parameters(remove_duplicate=False)
+        frozen = {plain_name(name) for name, one in parameters if not one.requires_grad}
+        return without_base(proceed(), frozen, self._base_name, getattr(self.config, "_commit_hash", None))
+
+    @hookimpl
+    def restore_checkpoint(self, contents: dict[str, Any], proceed: Callable[[dict[str, Any]], None]) -> None:
+        """Verify the pretrained weights that the checkpoint names, and put them back in."""
+        own = {plain_name(name): one for name, one in self.state_dict().items()}
+        proceed(with_base(contents, own, self._base_name))
+
     def _explain_bad_tokens(self, input_ids: Tensor | None) -> None:
         if input_ids is None:
             return
@@ -175,6 +219,13 @@ class HuggingFaceModel(ComposerModel):
                 f"The batch's sequences have {length} tokens, and the model has "
                 f"{self.config.max_position_embeddings} positions. Lower the data's max_seq_len."
             ) from None
+
+
+def _recompute_activations(model: Any) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()  # the second is its older name
+    # It has the embeddings ask for a gradient, which would take the backward pass through all the frozen layers.
+    model.disable_input_require_grads()
 
 
 def _logits(outputs: Any) -> Tensor:

@@ -14,6 +14,7 @@ from torch import nn
 
 from composer_core.checkpoint import read_checkpoint
 from composer_models_nlp._adapters import WRAPPER_PREFIX, describe_adapters, with_adapters, without_peft
+from composer_models_nlp._base import with_base
 
 _VERSION = 1
 _PREFIX = "model."
@@ -54,7 +55,7 @@ def write_huggingface_pretrained_from_composer_checkpoint(
 
     The weights are those that evaluation used, such as a moving average. A PEFT adapter is merged into them.
     """
-    state = read_checkpoint(checkpoint_path)["state"]
+    state = with_base(read_checkpoint(checkpoint_path), {})["state"]
     saved = (state.get("integrations") or {}).get("huggingface")
     if saved is None:
         raise ValueError(f"{checkpoint_path} is not the checkpoint of a HuggingFaceModel.")

@@ -30,7 +30,7 @@ def open_transformers(name: str, config: dict[str, Any], size: int | None) -> So
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A new head is what we asked for, and needs no table of missing weights."""
     log = transformers.logging
     level, has_bars = log.get_verbosity(), log.is_progress_bar_enabled()
@@ -57,7 +57,7 @@ class _Transformers(Source):
 
     def network(self, task: Task) -> nn.Module:
         names = dict(enumerate(task.classes or ["value"]))
-        with _quiet():
+        with quiet():
             network, report = getattr(transformers, self._auto_class).from_pretrained(
                 self._name,
                 id2label=names,
@@ -85,7 +85,7 @@ class _Transformers(Source):
         return network(**inputs).logits
 
     def save(self, network: Any, task: Task, folder: Path) -> None:
-        with _quiet():
+        with quiet():
             network.save_pretrained(folder)
             self._preprocessor.save_pretrained(folder)
 
@@ -124,7 +124,7 @@ class _Image(ImageEncoder, _Transformers):
 
     def __init__(self, name: str, config: dict[str, Any], size: int | None) -> None:
         super().__init__(name, config)
-        with _quiet():
+        with quiet():
             self._preprocessor = transformers.AutoImageProcessor.from_pretrained(name)
             if size is not None:
                 self._preprocessor = transformers.AutoImageProcessor.from_pretrained(name, **self._sizes(size))

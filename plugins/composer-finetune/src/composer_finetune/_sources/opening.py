@@ -29,6 +29,24 @@ def open_source(name: str, size: int | None = None) -> Source:
     return _by_config(name, _hub_config(name), size)
 
 
+def full_name(name: str) -> str:
+    """Return a hub name as it is, and a folder as an absolute path."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def transformers_config(name: str) -> dict[str, Any]:
+    """Return a model's ``config.json``, or nothing for a name that is torchvision's or timm's."""
+    if (path := Path(name).expanduser() / "config.json").is_file():
+        return dict(json.loads(path.read_bytes()))
+    if name.startswith(("torchvision/", "timm/")):
+        return {}
+    try:
+        return _hub_config(name)
+    except ValueError:  # open_source has more places to look, and says what is wrong
+        return {}
+
+
 def _hub_config(name: str) -> dict[str, Any]:
     import huggingface_hub
 
