@@ -27,7 +27,7 @@ STARTS = {  # of the search
     "resnet": {"lr": 4e-3, "batch": 32, "epochs": 2, "smoothing": 0.1},
     "dinov2": {"lr": 3e-5, "batch": 32, "epochs": 1, "smoothing": 0.1},
     "minilm": {"lr": 4e-4, "batch": 64, "epochs": 3, "smoothing": 0.1},
-    "distilbert": {"lr": 2e-4, "batch": 32, "epochs": 3, "smoothing": 0.1},
+    "distilbert": {"lr": 2e-4, "batch": 32, "epochs": 2, "smoothing": 0.1},
     "fastai": {"lr": 1e-2, "batch": 32, "epochs": 2, "smoothing": 0.1},
 }
 FOUND = {"resnet": {"lr": 2e-3, "batch": 64, "epochs": 3.3}}

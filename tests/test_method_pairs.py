@@ -35,9 +35,11 @@ FOR_IMAGES = {
 }
 FOR_TOKENS = {
     "Alibi": {"max_sequence_length": 8, "train_sequence_length_scaling": 0.5},
+    "ChunkedCrossEntropy": {"chunk_size": 5},
     "GatedLinearUnits": {},
     "LowPrecisionLayerNorm": {},
     "SeqLengthWarmup": {"duration": 1.0, "min_seq_length": 2, "max_seq_length": 8, "step_size": 2},
+    "SequencePacking": {},
 }
 FOR_BOTH = {
     "BatchSizeWarmup": {"duration": 0.5, "initial_scale": 0.5},
@@ -85,7 +87,8 @@ class Bert(ComposerModel):
         self.head = nn.Linear(8, 12)
 
     def forward(self, batch):
-        return self.head(self.bert(batch["input_ids"]).last_hidden_state).transpose(1, 2)
+        hidden = self.bert(batch["input_ids"], attention_mask=batch["attention_mask"]).last_hidden_state
+        return self.head(hidden).transpose(1, 2)
 
     def loss(self, outputs, batch, **options):
         return functional.cross_entropy(outputs, batch["labels"], **options)
@@ -95,8 +98,15 @@ def images(count):
     return list(zip(torch.rand(count, 3, 12, 12), torch.randint(4, (count,)), strict=True))
 
 
+def texts(count):
+    rows = zip(torch.randint(12, (count, 8)), torch.arange(8) < torch.randint(5, 9, (count, 1)), strict=True)
+    return [
+        {"input_ids": ids, "attention_mask": real.long(), "labels": ids.roll(1).where(real, -100)} for ids, real in rows
+    ]
+
+
 IMAGES = Task(ConvNet, lambda: images(16))
-TOKENS = Task(Bert, lambda: [{"input_ids": ids, "labels": ids.roll(1)} for ids in torch.randint(12, (16, 8))])
+TOKENS = Task(Bert, lambda: texts(16))
 
 
 def using(*names):

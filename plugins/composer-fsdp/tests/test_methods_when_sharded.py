@@ -35,7 +35,14 @@ SETTINGS = {
     ],
     "SWA": [{"swa_start": "1ba", "swa_end": "3ba", "update_interval": "1ba"}],
 }
-FOR_TEXT = ("Alibi", "GatedLinearUnits", "LowPrecisionLayerNorm", "SeqLengthWarmup")
+FOR_TEXT = (
+    "Alibi",
+    "ChunkedCrossEntropy",
+    "GatedLinearUnits",
+    "LowPrecisionLayerNorm",
+    "SeqLengthWarmup",
+    "SequencePacking",
+)
 FOR_BF16 = ("LowPrecisionGroupNorm", "LowPrecisionLayerNorm")
 SHARDED = {"state_dict_type": "sharded"}
 
@@ -79,10 +86,14 @@ class Text(Scored):
         super().__init__()
         size = {"hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
         self.bert = BertForMaskedLM(BertConfig(vocab_size=9, max_position_embeddings=8, **size))
-        self.data = [{"input_ids": ids, "labels": ids.roll(1)} for ids in torch.randint(9, (13, 8))]
+        rows = zip(torch.randint(9, (13, 8)), torch.arange(8) < torch.randint(5, 9, (13, 1)), strict=True)
+        self.data = [
+            {"input_ids": ids, "attention_mask": real.long(), "labels": ids.roll(1).where(real, -100)}
+            for ids, real in rows
+        ]
 
     def forward(self, batch):
-        return self.bert(batch["input_ids"]).logits.transpose(1, 2)
+        return self.bert(batch["input_ids"], batch["attention_mask"]).logits.transpose(1, 2)
 
     def loss(self, outputs, batch):
         return F.cross_entropy(outputs, batch["labels"])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import itertools
 import json
 import re
 import unicodedata
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ Table = dict[str, list[str]]
 _DELIMITED = (".csv", ".tsv", ".tab")
 SUFFIXES = (*_DELIMITED, ".jsonl", ".ndjson", ".parquet", ".xlsx")
 READ_WHOLE, _ROWS_AT_ONCE = 2**26, 4096  # bytes, and rows of a larger file
-_AS_WRITTEN = {"lines": True, "dtype": False, "convert_dates": False, "precise_float": True}
 _SAVED_AS = ["utf_8", "utf_16", "cp1252"]  # by spreadsheets
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\r?\n')
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
@@ -42,15 +42,16 @@ def read_in_parts(path: Path) -> Iterator[Table]:
     if path.stat().st_size <= READ_WHOLE or suffix == ".xlsx":
         yield read_table(path)
         return
-    options = {"chunksize": _ROWS_AT_ONCE, "encoding": "utf-8-sig"}
-    with _explained(path):
+    with _explained(path), path.open(encoding="utf-8-sig") as file:
         if suffix == ".parquet":
             batches = parquet.ParquetFile(path).iter_batches(_ROWS_AT_ONCE)
             frames = (batch.to_pandas(types_mapper=pandas.ArrowDtype) for batch in batches)
         elif suffix in _DELIMITED:
-            frames = pandas.read_csv(path, sep=_usual(suffix), dtype=str, keep_default_na=False, **options)
+            options = {"dtype": str, "keep_default_na": False, "chunksize": _ROWS_AT_ONCE}
+            frames = pandas.read_csv(file, sep=_usual(suffix), **options)
         else:
-            frames = pandas.read_json(path, **_AS_WRITTEN, **options)
+            lines = filter(str.strip, file)
+            frames = (_records([first, *itertools.islice(lines, _ROWS_AT_ONCE - 1)]) for first in lines)
         yield from (_as_table(frame, path) for frame in frames)
 
 
@@ -89,9 +90,18 @@ def _frame(path: Path) -> Any:
     if suffix not in SUFFIXES:
         raise ValueError(f"its name must end in one of {', '.join(SUFFIXES)}.")
     text = read_text(path)
-    if suffix not in _DELIMITED:
-        return pandas.read_json(io.StringIO(text), **_AS_WRITTEN)
-    return _delimited(text, _usual(suffix))
+    return _delimited(text, _usual(suffix)) if suffix in _DELIMITED else _records(text.split("\n"))
+
+
+def _records(lines: Iterable[str]) -> Any:
+    """Keep each value as it is written: ``read_json`` takes some for dates, by options that differ between versions."""
+    rows = []
+    for line in filter(str.strip, lines):
+        try:
+            rows.append(dict(**json.loads(line, strict=False)))
+        except (ValueError, TypeError):
+            raise ValueError(f"each line must be one JSON object, and {line.strip()[:60]!r} is not.") from None
+    return pandas.DataFrame(rows, dtype=object)
 
 
 def read_text(path: Path) -> str:

@@ -17,6 +17,7 @@ from composer_core.reproducibility import seed_context
 from composer_finetune._language.corpus import Corpus
 from composer_finetune._language.loading import TokenLoader
 from composer_finetune._language.reading import Layout, find_layout
+from composer_finetune._language.rule import ADAPTERS
 from composer_finetune._language.run import LanguageRun, keep_best_model, pattern_of
 from composer_finetune._language.tokenizing import Tokenizing
 from composer_finetune._planning import plan, recipe_of, seconds_of_forward
@@ -90,7 +91,7 @@ class LanguageJob:
         if self.tokenizing.kind != "masked":
             lora["task_type"] = "CAUSAL_LM" if self.tokenizing.kind == "causal" else "SEQ_2_SEQ_LM"
         reason = "Train LoRA adapters of rank 16 on every linear layer. --full trains the weights themselves."
-        return Advice(reason, {"model.peft_config": lora, "model.dtype": "bfloat16" if has_bf16 else "float32"})
+        return Advice(reason, {ADAPTERS: lora, "model.dtype": "bfloat16" if has_bf16 else "float32"})
 
     def _microbatches(self) -> list[Advice]:
         size = max(int(_TOKENS_AT_ONCE / self.corpus.lengths[self.corpus.splits["train"]].float().mean()), 1)

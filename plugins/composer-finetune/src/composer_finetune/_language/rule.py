@@ -7,6 +7,7 @@ from typing import Any
 
 from composer_core.advice import Advice, Situation
 
+ADAPTERS = "model.create_language_model.peft_config"
 _RATE_OF_ADAPTERS, _RATE_OF_WEIGHTS = 1e-3, 5e-5
 _BATCH, _FEWEST_SAMPLES, _MOST_EPOCHS = 8, 1000, 3
 _STEP_OVER_FORWARD = 2.5
@@ -14,7 +15,7 @@ _STEP_OVER_FORWARD = 2.5
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise one epoch, or a few on little data, or as long as the budget lasts if that is less."""
-    rate = _RATE_OF_ADAPTERS if "model.peft_config" in settings else _RATE_OF_WEIGHTS
+    rate = _RATE_OF_ADAPTERS if ADAPTERS in settings else _RATE_OF_WEIGHTS
     batch_size = _BATCH if situation.samples >= _FEWEST_SAMPLES else _BATCH // 2
     epochs = min(max(round(_FEWEST_SAMPLES / situation.samples), 1), _MOST_EPOCHS)
     duration, words = f"{epochs}ep", f"{epochs} epoch{'s' * (epochs > 1)}"
