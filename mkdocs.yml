@@ -20,6 +20,7 @@ nav:
   - README.md
   - Manual:
       - finetuning.md
+      - language-models.md
       - trainer.md
       - models.md
       - data.md

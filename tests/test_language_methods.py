@@ -1,15 +1,30 @@
-"""Methods on the bundled GPT-2 and BERT, through the Trainer."""
+"""Methods on the bundled GPT-2 and BERT and on Llama, through the Trainer."""
 
 import peft
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 from composer import functional as CF
-from composer.algorithms import EMA, Alibi, GatedLinearUnits
-from composer.models import create_bert_mlm, create_gpt2, write_huggingface_pretrained_from_composer_checkpoint
+from composer.algorithms import (
+    EMA,
+    Alibi,
+    ChunkedCrossEntropy,
+    FeatureCache,
+    GatedLinearUnits,
+    LowPrecisionLayerNorm,
+    SequencePacking,
+)
+from composer.models import (
+    HuggingFaceModel,
+    create_bert_mlm,
+    create_gpt2,
+    write_huggingface_pretrained_from_composer_checkpoint,
+)
 from composer.optim import ScheduleFreeAdamW
 from composer.testing import Task, assert_same_weights
+from composer.utils.module_surgery import NoEffectWarning
 from composer_core.checkpoint import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint's model was built by")
@@ -146,3 +161,25 @@ def test_gated_linear_units_refuse_to_delete_an_adapter(make_model, layer):
     )
     with pytest.raises(ValueError, match=f"adapter of .*{layer}.*before"):
         CF.apply_gated_linear_units(model)
+
+
+def llama():
+    size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return HuggingFaceModel(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=VOCABULARY, **size)))
+
+
+@pytest.mark.filterwarnings("error::composer_core.module_surgery.NoEffectWarning")
+@pytest.mark.parametrize("method", [Alibi(POSITIONS), GatedLinearUnits(), LowPrecisionLayerNorm()])
+def test_a_method_for_other_layers_says_that_it_does_not_apply_to_llama(method):
+    with pytest.raises((NoEffectWarning, ValueError), match=f"(?i){type(method).__name__}"):
+        task_of(llama).trainer(algorithms=[method], precision="amp_bf16")
+
+
+def test_packing_and_the_chunked_loss_train_an_upper_block_on_cached_features():
+    def make():
+        model = llama().requires_grad_(False)
+        model.model.model.layers[1].requires_grad_(True)
+        return model
+
+    task, methods = task_of(make), [SequencePacking(), ChunkedCrossEntropy(), FeatureCache()]
+    assert_same_weights(task.fit(exact=True, algorithms=methods), task.fit(exact=True), tolerance=1e-6)

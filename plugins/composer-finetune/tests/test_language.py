@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pandas
@@ -253,3 +254,11 @@ def test_bad_input_is_refused_before_anything_is_written(models, tmp_path, famil
     with pytest.raises(ValueError, match=message):
         composer.finetune(models[family], write_lines(tmp_path / "data.jsonl", [row]), tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_stored_adapter_answers_as_it_did(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "stored" / "language-v1", tmp_path / "stored"))
+    assert [row["prediction"] for row in composer.load_run("model").predict(["say hot", "now big"])] == [
+        "cold",
+        "small",
+    ]
