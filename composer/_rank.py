@@ -42,6 +42,7 @@ def _run(kind: str, target: str) -> None:
     if kind == "program":
         os.execvp(target, sys.argv)
     elif kind == "command":
+        sys.argv.insert(0, "composer")
         runpy.run_module("composer", run_name="__main__")
     elif kind == "module":
         sys.path.insert(0, os.getcwd())

@@ -267,6 +267,11 @@ def test_without_a_launcher_a_rank_meets_the_successor_of_the_rank_that_served_t
     assert done.returncode == 0, done.stderr
 
 
+def test_each_rank_runs_a_command(launch):
+    status, output = finish(launch("-n", 2, "train", "--help"))
+    assert status == 0 and output.count("usage: composer train") == 2, output
+
+
 def test_a_module_gets_its_arguments_unchanged_and_other_ranks_can_print_to_files(launch):
     Path("show.py").write_text("import os, sys; print(__name__, os.environ['RANK'], sys.argv[1:])")
     arguments = ["-n", "$$ ${local_rank}", ""]

@@ -61,7 +61,7 @@ def _definition(path: str, value: Any) -> Iterator[str]:
     else:
         yield path + _signature(value.__init__)
         # What a public base class defines is listed under that class.
-        owners = [value, *(base for base in value.__mro__[1:] if _is_ours(base) and base.__name__.startswith("_"))]
+        owners = [value, *(base for base in value.__mro__[1:] if _is_ours(base) and _is_private(base))]
         for name in sorted({name for owner in owners for name in vars(owner) if not name.startswith("_")}):
             yield f"{path}.{name}{_signature(getattr(value, name, None))}"
 
@@ -81,6 +81,12 @@ def _signature(function: Any) -> str:
 def _default(value: Any) -> Any:
     """Replace a default whose text would hold an address by its name."""
     return getattr(value, "__name__", type(value).__name__) if " at 0x" in repr(value) else value
+
+
+def _is_private(kind: type) -> bool:
+    package = importlib.import_module(kind.__module__.partition(".")[0])
+    is_unlisted = package.__name__ != "composer_core" and not hasattr(package, kind.__name__)
+    return kind.__name__.startswith("_") or is_unlisted
 
 
 def _is_ours(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import unittest.mock
 from pathlib import Path
 
 import huggingface_hub
@@ -13,8 +14,11 @@ import torch
 import transformers
 
 import composer
+import composer_finetune
 from composer.datasets import language_data
+from composer.testing import on_ranks
 from composer_finetune import _commands, _tables
+from composer_finetune._language.reading import find_layout
 
 OPPOSITES = {"up": "down", "hot": "cold", "big": "small", "old": "new"}
 FILLERS = ["say", "please", "now", "the", "word", "café"]
@@ -113,6 +117,12 @@ TWO_TURNS = f"{ONE_TURN} <start> user down <end> <start> assistant UP NOW <END>"
             {"messages": chat("assistant", "assistant")},
             ONE_TURN.replace("up", "assistant").replace("DOWN", "ASSISTANT"),
         ),
+        ({"instruction": "say", "context": "up", "response": "down"}, ONE_TURN.replace("up", "say up")),
+        ({"system": "say", "question": "up", "answer": "down"}, f"<start> system say <end> {ONE_TURN}"),
+        (
+            {"messages": [*chat("up"), {"role": "assistant", "content": "down", "weight": 0}, *chat("down", "up now")]},
+            TWO_TURNS.replace("DOWN <END>", "down <end>"),
+        ),
         ({"text": "the old word"}, "THE OLD WORD <END>"),
     ],
 )
@@ -122,6 +132,30 @@ def test_only_the_answers_and_their_ends_are_scored(models, tmp_path, row, expec
 
 def test_a_model_without_a_template_gets_a_plain_one(models, tmp_path):
     assert scored(tmp_path, models["gpt2"], {"messages": chat("up", "down")}) == "User : up Assistant : DOWN <END>"
+
+
+@pytest.mark.parametrize("answer", ["    a = 1\n    return a", {"ok": True, "a": None}, [1, 2], [{"from": "Rome"}]])
+def test_an_answer_is_learnt_as_it_was_written(tmp_path, answer):
+    (tmp_path / "data.json").write_text(json.dumps([{"prompt": "up", "completion": answer}]))
+    (record,) = find_layout(tmp_path / "data.json", (), ()).records()
+    assert record.chat == chat("up", answer if isinstance(answer, str) else json.dumps(answer))
+
+
+def test_what_is_not_read_is_named(models, tmp_path, capsys):
+    rows = [{"prompt": "say", "answer": one["question"], "score": 1, "Split": "train"} for one in pairs(20)]
+    (
+        write_lines(tmp_path / "train.jsonl", [*rows, rows[0] | {"Split": "test"}]),
+        write_lines(tmp_path / "more.jsonl", rows),
+    )
+    composer.finetune(models["llama"], tmp_path, tmp_path / "run", dry_run=True)
+    said = capsys.readouterr().out
+    assert all(line in said for line in ("prompts with answers", "val, 1 test", "1 columns: score", "test: more.jsonl"))
+
+
+def test_the_names_of_books_are_not_splits(tmp_path):
+    for name in ("alice", "the-test-of-time", "submission"):
+        (tmp_path / f"{name}.txt").write_text("up")
+    assert [split for split, _ in find_layout(tmp_path, (), ()).files] == ["train"] * 3
 
 
 def test_what_is_cut_or_left_out_is_counted(models, tmp_path, capsys):
@@ -210,6 +244,26 @@ def test_a_run_resumes_exactly_from_its_adapter(models, trained, tmp_path, monke
     )
     torch.testing.assert_close(ours["model"], unbroken["model"], rtol=0, atol=0)
     assert all("lora_" in name for name in ours["model"])
+
+
+def test_other_samples_and_prompts_without_answers_are_refused(models, tmp_path):
+    path, options = write_lines(tmp_path / "data.jsonl", pairs(20)), {"settings": {"trainer.max_duration": "1ba"}}
+    run = composer.finetune(models["llama"], path, tmp_path / "run", **options)
+    with pytest.raises(FileExistsError, match="differs in its samples"):
+        composer.finetune(models["llama"], write_lines(path, pairs(30)), tmp_path / "run", **options)
+    with pytest.raises(ValueError, match="no answers to score"):
+        run.evaluate(write_lines(path, [{"question": "say up"}]))
+
+
+def test_two_ranks_leave_a_model_and_a_report(models, trained, tmp_path):
+    def train(model, data, folder):
+        settings = {"trainer.max_duration": "2ba", "model.peft_config.r": 2}
+        with unittest.mock.patch.object(huggingface_hub, "cached_assets_path", lambda *names: folder / "tokens"):
+            return composer_finetune.finetune(model, data, folder / "run", settings=settings) is not None
+
+    assert on_ranks(train, models["llama"], trained / "data", tmp_path) == [True, False]
+    assert json.loads((tmp_path / "run" / "model" / "adapter_config.json").read_text())["r"] == 2
+    assert (tmp_path / "run" / "report.html").exists()
 
 
 def test_a_sequence_to_sequence_model_trains_in_full(models, trained, tmp_path):

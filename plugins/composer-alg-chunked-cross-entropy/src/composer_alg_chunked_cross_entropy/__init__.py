@@ -102,7 +102,8 @@ def _only_smooths_tokens(targets: Any, labels: Tensor) -> bool:
 
 def _output_layer(model: nn.Module) -> nn.Linear:
     """Return the layer that transformers names, or else the last ``nn.Linear``."""
-    named = (one.get_output_embeddings() for one in model.modules() if hasattr(type(one), "get_output_embeddings"))
+    modules: list[Any] = list(model.modules())
+    named = (one.get_output_embeddings() for one in modules if hasattr(type(one), "get_output_embeddings"))
     within = next((head for head in named if head is not None), model)
     if not (layers := [one for one in within.modules() if isinstance(one, nn.Linear)]):
         raise ValueError("ChunkedCrossEntropy needs a model whose output layer is an nn.Linear. Leave it out.")

@@ -28,7 +28,7 @@ class _SummedLoss(torch.autograd.Function):
         sums = {at: torch.zeros_like(inputs[at], dtype=_wide(inputs[at].dtype)) for at in wanted}
         total = inputs[0].new_zeros((), dtype=_wide(inputs[0].dtype))
         for rows in (slice(first, first + chunk_size) for first in range(0, len(labels), chunk_size)):
-            leaves = [one if one is None else one.detach() for one in (inputs[0][rows], *inputs[1:])]
+            leaves: list[Any] = [one if one is None else one.detach() for one in (inputs[0][rows], *inputs[1:])]
             with torch.enable_grad():
                 differentiated = [leaves[at].requires_grad_() for at in wanted]
                 logits = project(*leaves)

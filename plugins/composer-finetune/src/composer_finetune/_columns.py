@@ -43,6 +43,8 @@ def label_columns(table: Table, inputs: Sequence[str], path: Path) -> list[str]:
             return found
     if others and all(set(table[name]) <= {"0", "1", "0.0", "1.0", ""} for name in others):
         return others
+    if not others:
+        raise ValueError(f"{path} has no column for --label. For a language model, pass --task language.")
     raise unclear("label", table, path)
 
 

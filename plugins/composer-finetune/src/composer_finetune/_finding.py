@@ -16,6 +16,7 @@ from composer_finetune._tables import SUFFIXES, Table, read_table
 
 _SPLITS = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev|eval(uation)?", "test": "test(ing)?"}
 _MOST_NAMED = 5
+WITHOUT_SPLIT = "whose name has no train, val or test"
 
 
 class Sample(NamedTuple):
@@ -62,6 +63,8 @@ def find_labelled(
         ordered = [(split, path, tables[path]) for split, path in by_split(list(tables))]
         usual_input, usual_label = (names if set(names) <= ordered[0][2].keys() else () for names in usual)
         found = _from_tables(ordered, index, input or usual_input, label or usual_label)
+        if unread := sorted(path.name for path in tables.keys() - {path for _, path, _ in ordered}):
+            found.left_out[WITHOUT_SPLIT] = unread
     elif of_images and not (input or label):
         found = _from_class_folders(root)
     else:
@@ -83,12 +86,18 @@ def files_at(root: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
     if root.is_file():
         return [root]
     paths = [path for path in sorted(root.iterdir()) if path.suffix.lower() in suffixes and path.is_file()]
-    return [path for path in paths if not re.match(r"[.~]|.*submission", path.name.lower())]
+    return [path for path in paths if not re.match(r"[.~]|.*submission.*\.(?!txt)\w+$", path.name.lower())]
 
 
 def split_named(name: str) -> str | None:
     words = re.findall("[a-z]+", name.lower())
     return next((split for split, pattern in _SPLITS.items() if any(re.fullmatch(pattern, w) for w in words)), None)
+
+
+def row_splits(table: Table, split: str) -> list[str]:
+    """Return each row's split: that of its cell in a column named so, or else the file's."""
+    blank = [""] * len(next(iter(table.values())))
+    return [split_named(cell) or split for cell in next((table[key] for key in table if key.lower() == "split"), blank)]
 
 
 def by_split(paths: list[Path]) -> list[tuple[str, Path]]:
@@ -120,7 +129,7 @@ def _from_tables(
             found.left_out.setdefault("test table without labels", []).append(path.name)
             continue
         labels = _labels(table, _columns.named(table, found.label, path, "--label"))
-        sides = [split_named(cell) or split for cell in table.get("split", [""] * len(labels))]
+        sides = row_splits(table, split)
         for (sample, fault), text, side in zip(rows_of(table, path, input, index, split), labels, sides, strict=True):
             found.add(side, sample._replace(label=text), fault or (None if text else "without a label"))
     return found
@@ -160,7 +169,7 @@ def rows_of(
 
 def first_row(path: Path) -> int:
     """Return the number of a table's first sample, as an editor counts."""
-    return 1 if path.suffix.lower() in (".jsonl", ".ndjson", ".parquet") else 2
+    return 1 if path.suffix.lower() in (".json", ".jsonl", ".ndjson", ".parquet") else 2
 
 
 def _labels(table: Table, columns: list[str]) -> list[str]:

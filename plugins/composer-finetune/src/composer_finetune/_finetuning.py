@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from composer_core import dist
 from composer_core.iter_helpers import ensure_tuple
+from composer_core.state import State
 from composer_core.time import Time, TimeUnit
 from composer_finetune._folder import MODEL, write_json
 from composer_finetune._job import Job
 from composer_finetune._language.detection import is_language_task
+from composer_finetune._restoring import restore
 from composer_finetune._run import Run, load_run
 from composer_finetune._sources.opening import transformers_config
 from composer_recipes import Recipe, load_recipe, resolve, run
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from composer_finetune._language.run import LanguageRun
 
 _ASKED = "finetune.json"
+_FOUND = (".size", ".root", ".input", ".label", ".task", ".classes")
 
 
 def finetune(
@@ -44,6 +47,8 @@ def finetune(
     dry_run: bool = False,
 ) -> Run | LanguageRun | None:
     """Fine-tune a pretrained model, and return the finished run. Called again, it resumes.
+
+    On several ranks, all but the first return ``None``.
 
     Args:
         model: ``'timm/NAME'``, ``'torchvision/NAME'``, a repository on the Hugging Face Hub, or a folder.
@@ -66,6 +71,8 @@ def finetune(
     folder = Path(output or Path("runs", root.resolve().stem)).expanduser()
     if not root.exists():  # before the model is downloaded
         raise FileNotFoundError(f"There is no file or folder {root}.")
+    if key := next((key for key in settings if key.startswith(("data.", "model.")) and key.endswith(_FOUND)), None):
+        raise ValueError(f"The run is planned from {key}, so give it by its own option, such as --size.")
     if dist.get_world_size() > 1:
         dist.initialize_dist(settings.get("trainer.device"))
     job: Job | LanguageJob
@@ -78,7 +85,7 @@ def finetune(
     else:
         _refuse({"--full": full, "--exact-match": exact_match}, "a language model (--task language)")
         job = Job.find(str(model), root, size, task, input, label, balance)
-    options = {"budget": seconds, "balance": balance, "settings": settings} | ({"full": full} if full else {})
+    options = {"budget": seconds, "balance": balance, "full": full, "settings": settings, "samples": job.digest()}
     asked = json.loads(json.dumps({**job.recipe([], seed).tables, **options}))
     if (folder / "recipe.toml").exists() and not settings.get("trainer.save_overwrite"):
         recipe, reasons = _begun(folder, asked), [f"Go on with {folder / 'recipe.toml'}."]
@@ -96,7 +103,10 @@ def finetune(
         return None
     dist.from_rank_zero(lambda: write_json(folder / _ASKED, asked))
     run(recipe, folder)
-    dist.from_rank_zero(lambda: _finish(job, folder))
+    best = restore(folder).state  # on every rank, since building a Trainer is a collective
+    if dist.get_global_rank() > 0:  # scoring may take longer than a rank may wait
+        return None
+    _finish(job, folder, best)
     return load_run(folder)
 
 
@@ -127,8 +137,8 @@ def _begun(folder: Path, asked: dict[str, Any]) -> Recipe:
     return load_recipe(folder / "recipe.toml")
 
 
-def _finish(job: Job | LanguageJob, folder: Path) -> None:
-    scores, split, samples, left_out = job.finish(folder)
+def _finish(job: Job | LanguageJob, folder: Path, best: State) -> None:
+    scores, split, samples, left_out = job.finish(folder, best)
     metrics = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     name, summary = next(iter(metrics)), json.loads((folder / "summary.json").read_bytes())
     summary |= {"metrics": metrics, "score_name": name, "score": metrics[name], "split": split, "left_out": left_out}

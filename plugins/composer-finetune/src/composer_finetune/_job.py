@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,12 @@ import torch
 from composer_core.advice import Advice, Situation
 from composer_core.device import get_device
 from composer_core.reproducibility import seed_context
+from composer_core.state import State
 from composer_finetune._finding import Found, find_labelled
 from composer_finetune._loading import SampleLoader
 from composer_finetune._model import Pretrained
 from composer_finetune._planning import plan, recipe_of, seconds_of_forward
-from composer_finetune._report import Outcome, write_report
+from composer_finetune._report import Outcome, sections_of, write_page
 from composer_finetune._run import Run, keep_best_model
 from composer_finetune._scoring import metrics_of, score
 from composer_finetune._sources.base import Source
@@ -51,8 +54,19 @@ class Job:
         if not (labels := [sample.label for sample in found.splits.get("train", ())]):
             raise ValueError(" Left out: ".join([f"{root} has no labelled sample to train on.", *found.notes()]))
         task = infer_task(labels, kind, are_names=not found.label)
+        if alike := task.alike():
+            warnings.warn(
+                f"The classes {alike} differ only in case or a full stop. If they are one, spell them alike.",
+                stacklevel=3,
+            )
         prepare(found, task, source.takes_images)
         return cls(name, size, source, root, found, task, balance)
+
+    def digest(self) -> str:
+        """Return a digest of the samples that steer training."""
+        samples = [*self.found.splits["train"], *self.found.splits["val"]]
+        rows = [(one.name if self.source.takes_images else one.inputs, one.label) for one in samples]
+        return hashlib.sha256(ascii(rows).encode()).hexdigest()
 
     @functools.cached_property
     def _labels(self) -> torch.Tensor:
@@ -122,15 +136,16 @@ class Job:
         model = {"pretrained": {"name": name, **shared}}
         return recipe_of(model, {"labelled_data": data}, seed, next(iter(metrics_of(self.task))), advice)
 
-    def finish(self, folder: Path) -> Outcome:
+    def finish(self, folder: Path, best: State) -> Outcome:
         """Keep the best model, and only then look at the test split."""
-        keep_best_model(folder, folder)
+        keep_best_model(folder, best, folder)
         split = "test" if "test" in self.found.splits else "val"
         samples = self.found.splits[split]
         outputs = Run(folder).outputs([sample.inputs for sample in samples])
         metrics = score(self.task, outputs, self.task.encode([sample.label for sample in samples]))
         outcome = Outcome(metrics, split, len(samples), self.found.left_out)
-        write_report(folder, self, outcome, outputs)
+        sections = sections_of(self.task, samples, outputs, self.source.takes_images)
+        write_page(folder, self.describe(), outcome, **sections)
         return outcome
 
     def describe(self) -> list[tuple[str, str]]:

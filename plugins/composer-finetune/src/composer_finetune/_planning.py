@@ -16,7 +16,7 @@ from composer_core.device import Device
 from composer_core.hooks import call_hook
 from composer_core.reproducibility import seed_context
 from composer_core.weights import eval_mode
-from composer_finetune._language import rule
+from composer_finetune import _language_rule
 from composer_recipes import Recipe
 
 _MOST_ROUNDS = 10
@@ -80,7 +80,7 @@ def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]
     if not situation.is_pretrained:
         return []
     if situation.task == "language":
-        return rule.recommend(situation, settings)
+        return _language_rule.recommend(situation, settings)
     convolutions = sum(isinstance(layer, nn.Conv2d) for layer in situation.model.modules())
     depth = settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1)
     rate = float(f"{_rate(situation.model) / (2 if depth == 1 else 1):.1g}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import torch
@@ -15,10 +15,8 @@ from torch.nn import functional
 
 from composer_core.file_helpers import written_whole
 from composer_data_vision.files import read_photo
+from composer_finetune._finding import Sample
 from composer_finetune._task import Task
-
-if TYPE_CHECKING:
-    from composer_finetune._job import Job
 
 _MOST_MISTAKES, _MOST_IN_A_TABLE = 24, 20
 _THUMBNAIL = (224, 224)
@@ -49,21 +47,20 @@ def write_page(folder: Path, facts: list[tuple[str, str]], outcome: Outcome, **s
         partial.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
 
 
-def write_report(folder: Path, job: Job, outcome: Outcome, outputs: Tensor) -> None:
-    """Write the report of a classifier or a regression. ``outputs`` are the model's for the scored samples."""
-    task, samples = job.task, job.found.splits[outcome.split]
+def sections_of(task: Task, samples: list[Sample], outputs: Tensor, of_images: bool) -> dict[str, Any]:
+    """Return what the page shows of a classifier or a regression, from the model's outputs for these samples."""
     labels = task.encode([sample.label for sample in samples])
     mistakes = []
     for at in _worst(task, outputs, labels):
         ((prediction, confidence),) = task.decode(outputs[at : at + 1])
-        picture = _thumbnail(samples[at].inputs[0]) if job.source.takes_images else None
+        picture = _thumbnail(samples[at].inputs[0]) if of_images else None
         label = ", ".join(task.names(samples[at].label)) if task.classes else samples[at].label
         shown = ", ".join(prediction) if isinstance(prediction, list) else prediction
         mistakes.append(
             {"sample": samples[at], "picture": picture, "label": label, "prediction": shown, "confidence": confidence}
         )
     sections = _of_classes(task, outputs, labels) if task.classes else {"scatter": _scatter(outputs, labels)}
-    write_page(folder, job.describe(), outcome, mistakes=mistakes, **sections)
+    return {"mistakes": mistakes, **sections}
 
 
 def _worst(task: Task, outputs: Tensor, labels: Tensor) -> list[int]:

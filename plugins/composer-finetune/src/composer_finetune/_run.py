@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from composer_core.device import get_device
 from composer_core.hooks import call_hook
 from composer_core.iter_helpers import ensure_tuple
+from composer_core.state import State
 from composer_core.targets import logits_of
 from composer_core.weights import evaluation_weights
 from composer_finetune._finding import find_labelled
@@ -77,7 +78,7 @@ class Run(Finished):
         super().__init__(folder)
         if self._model_folder is None and load_recipe(folder / "recipe.toml").get("model.pretrained"):
             self._temporary = tempfile.TemporaryDirectory()  # composer train ran the recipe, or the run is unfinished
-            self._model_folder = keep_best_model(folder, Path(self._temporary.name))
+            self._model_folder = keep_best_model(folder, restore(folder).state, Path(self._temporary.name))
 
     @property
     def classes(self) -> list[str]:
@@ -185,9 +186,9 @@ class Run(Finished):
         return Path(shutil.copytree(self._model_folder, output, dirs_exist_ok=True))
 
 
-def keep_best_model(run: Path, parent: Path) -> Path:
+def keep_best_model(run: Path, state: State, parent: Path) -> Path:
     """Write a run's best weights under ``parent`` as their library does."""
-    state, data = restore(run).state, load_recipe(run / "recipe.toml").get("data.labelled_data", {})
+    data = load_recipe(run / "recipe.toml").get("data.labelled_data", {})
     card = {"task": state.model.task.kind, "classes": state.model.task.classes, "separator": data.get("separator", "")}
     card |= {key: ensure_tuple(data.get(key)) for key in ("input", "label")}
     with writing_model(parent / MODEL, card) as folder, evaluation_weights(state):

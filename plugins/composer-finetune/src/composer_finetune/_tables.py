@@ -21,6 +21,7 @@ from pyarrow import parquet
 Table = dict[str, list[str]]
 _DELIMITED = (".csv", ".tsv", ".tab")
 SUFFIXES = (*_DELIMITED, ".jsonl", ".ndjson", ".parquet", ".xlsx")
+NAMED_SUFFIXES = (*SUFFIXES, ".json")  # in a folder, a .json is usually about the data
 READ_WHOLE, _ROWS_AT_ONCE = 2**26, 4096  # bytes, and rows of a larger file
 _SAVED_AS = ["utf_8", "utf_16", "cp1252"]  # by spreadsheets
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\r?\n')
@@ -29,18 +30,21 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
-def read_table(path: Path) -> Table:
-    """Return each column's cells by its heading. A list is JSON, and a missing value is empty."""
+def read_table(path: Path, verbatim: bool = False) -> Table:
+    """Return each column's cells by its heading. A list is JSON, and a missing value is empty.
+
+    ``verbatim`` is for text that a model learns to write: indentation and commas stay, and any other value is JSON.
+    """
     with _explained(path):
-        frame = _frame(path)
-    return _as_table(frame, path)
+        frame = _frame(path, verbatim)
+    return _as_table(frame, path, verbatim)
 
 
 def read_in_parts(path: Path) -> Iterator[Table]:
-    """Yield a table's rows some at a time, so that it may be larger than memory. A large text file is UTF-8."""
+    """Yield verbatim rows some at a time, so that a table may be larger than memory. A large text file is UTF-8."""
     suffix = path.suffix.lower()
-    if path.stat().st_size <= READ_WHOLE or suffix == ".xlsx":
-        yield read_table(path)
+    if path.stat().st_size <= READ_WHOLE or suffix in (".xlsx", ".json"):
+        yield read_table(path, verbatim=True)
         return
     with _explained(path), path.open(encoding="utf-8-sig") as file:
         if suffix == ".parquet":
@@ -52,7 +56,7 @@ def read_in_parts(path: Path) -> Iterator[Table]:
         else:
             lines = filter(str.strip, file)
             frames = (_records([first, *itertools.islice(lines, _ROWS_AT_ONCE - 1)]) for first in lines)
-        yield from (_as_table(frame, path) for frame in frames)
+        yield from (_as_table(frame, path, verbatim=True) for frame in frames)
 
 
 @contextlib.contextmanager
@@ -67,9 +71,10 @@ def _usual(suffix: str) -> str:
     return "," if suffix == ".csv" else "\t"
 
 
-def _as_table(frame: Any, path: Path) -> Table:
+def _as_table(frame: Any, path: Path, verbatim: bool) -> Table:
     headings = [_text(heading) for heading in frame.columns]
-    columns = [[_text(cell) for cell in frame.iloc[:, at].tolist()] for at in range(len(headings))]
+    convert = _verbatim if verbatim else _text
+    columns = [[convert(cell) for cell in frame.iloc[:, at].tolist()] for at in range(len(headings))]
     end = max((row + 1 for cells in columns for row, cell in enumerate(cells) if cell), default=0)
     if not end:
         raise ValueError(f"{path} has no rows. It needs a line of headings, and then a row for each sample.")
@@ -81,16 +86,21 @@ def _as_table(frame: Any, path: Path) -> Table:
     return {name: cells[:end] for name, cells in named if any(cells) or not name.startswith("Unnamed: ")}
 
 
-def _frame(path: Path) -> Any:
+def _frame(path: Path, verbatim: bool) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return pandas.read_parquet(path, dtype_backend="pyarrow")
     if suffix == ".xlsx":
         return pandas.read_excel(path, dtype=object, keep_default_na=False)
+    if suffix == ".json":
+        rows = json.loads(read_text(path), strict=False)
+        if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+            raise ValueError("it must be a list of objects, one for each sample.")
+        return pandas.DataFrame(rows, dtype=object)
     if suffix not in SUFFIXES:
-        raise ValueError(f"its name must end in one of {', '.join(SUFFIXES)}.")
+        raise ValueError(f"its name must end in one of {', '.join(NAMED_SUFFIXES)}.")
     text = read_text(path)
-    return _delimited(text, _usual(suffix)) if suffix in _DELIMITED else _records(text.split("\n"))
+    return _delimited(text, _usual(suffix), verbatim) if suffix in _DELIMITED else _records(text.split("\n"))
 
 
 def _records(lines: Iterable[str]) -> Any:
@@ -111,7 +121,7 @@ def read_text(path: Path) -> str:
     return str(match).lstrip("\ufeff\r\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _delimited(text: str, usual: str) -> Any:
+def _delimited(text: str, usual: str, verbatim: bool) -> Any:
     declared = _SEPARATOR_LINE.match(text)
     text = text[declared.end() :] if declared else text
     headings = re.sub(r'"[^"]*"', "", text.partition("\n")[0])
@@ -124,7 +134,7 @@ def _delimited(text: str, usual: str) -> Any:
         raise ValueError(
             f"its rows have more fields than it has headings. Put quotes around a text with {separator!r}."
         )
-    if separator == ";":
+    if separator == ";" and not verbatim:
         frame = frame.map(lambda cell: cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(str(cell)) else cell)
     return frame
 
@@ -137,6 +147,13 @@ def _text(cell: Any) -> str:
     if not isinstance(cell, str):
         return "" if pandas.isna(cell) else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
     return unicodedata.normalize("NFC", cell.replace("\r\n", "\n").strip())
+
+
+def _verbatim(cell: Any) -> str:
+    if isinstance(cell, (list, dict, bool)):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    indentation = cell.removesuffix(cell.lstrip(" \t")) if isinstance(cell, str) and "\n" in cell.strip() else ""
+    return indentation + _text(cell)
 
 
 def is_number(text: str) -> bool:

@@ -39,6 +39,12 @@ class Task:
         """The width of the head."""
         return len(self.classes) or 1
 
+    def alike(self) -> list[str]:
+        """Return the classes that may be spellings of one."""
+        plain = [name.casefold().rstrip(".") for name in self.classes]
+        counts = Counter(plain)
+        return [name for name, key in zip(self.classes, plain, strict=True) if counts[key] > 1 and len(key) > 1]
+
     def names(self, label: str) -> list[str]:
         """Return the classes that a label stands for."""
         if self.kind == "regression" or label in self.classes:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from composer_data_vision.files import images_under
 from composer_finetune._finding import Found, Sample, input_columns, rows_of
 from composer_finetune._photos import PhotoIndex, are_readable
-from composer_finetune._tables import SUFFIXES, read_table, read_text
+from composer_finetune._tables import NAMED_SUFFIXES, read_table, read_text
 
 
 class Row(NamedTuple):
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 def find_unlabelled(data: Any, of_images: bool, input: Sequence[str], usual: Sequence[str]) -> list[Row]:
     """Return every sample in order. ``usual`` are the columns of training."""
     path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
-    if path is not None and os.path.isfile(path) and path.suffix.lower() in SUFFIXES:
+    if path is not None and os.path.isfile(path) and path.suffix.lower() in NAMED_SUFFIXES:
         samples = _from_table(path, of_images, input, usual)
     else:
         items = [tuple(one) if isinstance(one, (tuple, list)) else (one,) for one in items_in(data, of_images, input)]
@@ -43,14 +43,14 @@ def items_in(data: Any, of_images: bool, input: Sequence[str]) -> Sequence[Any]:
     if path is not None and not os.path.exists(path):
         raise FileNotFoundError(f"There is no file or folder {path}. In Python, give texts as a list.")
     if input:
-        raise ValueError(f"--input names a column, and the data is not a table ({', '.join(SUFFIXES)}).")
+        raise ValueError(f"--input names a column, and the data is not a table ({', '.join(NAMED_SUFFIXES)}).")
     if path is None:
         return list(data)
     if of_images:
         return images_under(path) if path.is_dir() else [path]
     if path.suffix.lower() != ".txt":
         raise ValueError(
-            f"This model takes texts. Give a table ({', '.join(SUFFIXES)}), or a .txt with one on each line."
+            f"This model takes texts. Give a table ({', '.join(NAMED_SUFFIXES)}), or a .txt with one on each line."
         )
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 

@@ -72,7 +72,8 @@ class Recipe(_Tables):
         section = self._section(first)
         components = tables[section]
         leaves_out_name = section in _USUALLY_ONE and len(components) == 1 and rest and not match(rest[0], components)
-        if leaves_out_name and ((len(rest) == 1 and not to_table) or fold(rest[0]) in ("train", "test")):
+        is_argument = leaves_out_name and len(rest) > 1 and match(rest[0], *components.values())
+        if leaves_out_name and ((len(rest) == 1 and not to_table) or is_argument or fold(rest[0]) in ("train", "test")):
             return [section, *components, *rest]
         return [section, *rest]
 

@@ -16,7 +16,7 @@ from composer_finetune import _columns
 from composer_finetune._language.reading import chat_of, prompt_columns
 from composer_finetune._language.tokenizing import Tokenizing
 from composer_finetune._sources.from_transformers import quiet
-from composer_finetune._tables import SUFFIXES, read_table
+from composer_finetune._tables import NAMED_SUFFIXES, read_table
 from composer_finetune._unlabelled import items_in
 
 _AT_ONCE = 16
@@ -46,13 +46,14 @@ def prompts_in(
     return [(shown, tokens or []) for shown, tokens in prompts]
 
 
-def _cells(data: Any, input: Sequence[str], usual: Sequence[str]) -> list[Sequence[str]]:
+def _cells(data: Any, input: Sequence[str], usual: Sequence[str]) -> list[dict[str, str]]:
     path = Path(data).expanduser() if isinstance(data, (str, os.PathLike)) else None
-    if path is None or not os.path.isfile(path) or path.suffix.lower() not in SUFFIXES:
-        return [[one if isinstance(one, str) else json.dumps(one)] for one in items_in(data, False, input)]
-    table = read_table(path)
+    if path is None or not os.path.isfile(path) or path.suffix.lower() not in NAMED_SUFFIXES:
+        return [{"": one if isinstance(one, str) else json.dumps(one)} for one in items_in(data, False, input)]
+    table = read_table(path, verbatim=True)
     columns = input or (usual if usual and set(usual) <= table.keys() else prompt_columns(table, path))
-    return list(zip(*(table[name] for name in _columns.named(table, columns, path, "--input")), strict=True))
+    names = _columns.named(table, columns, path, "--input")
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(table.__getitem__, names), strict=True)]
 
 
 def last_answer(sample: Tensor, form: str) -> tuple[list[int], list[int]]:
@@ -69,17 +70,17 @@ def last_answer(sample: Tensor, form: str) -> tuple[list[int], list[int]]:
 def generate(network: Any, tokenizing: Tokenizing, prompts: list[list[int]], most: int) -> list[str]:
     """Return the greedy answers. Prompts of like length share a batch."""
     is_causal, tokenizer = tokenizing.kind == "causal", tokenizing.tokenizer
-    room = tokenizing.positions - (min(most, tokenizing.positions // 2) if is_causal else 0)
+    room = tokenizing.positions - min(most, tokenizing.positions // 2) if is_causal else tokenizing.size
+    kept, end = (slice(-room, None), "last") if is_causal else (slice(room), "first")  # an encoder's, as in training
     if too_long := sum(len(prompt) > room for prompt in prompts):
-        warnings.warn(
-            f"{too_long} prompts are too long for the model, and keep their last {room} tokens.", stacklevel=4
-        )
-    order, texts = sorted(range(len(prompts)), key=lambda at: len(prompts[at])), {}
+        warnings.warn(f"{too_long} prompts are too long, and keep their {end} {room} tokens.", stacklevel=4)
+    order = sorted(range(len(prompts)), key=lambda at: len(prompts[at]))
+    texts: dict[int, str] = {}
     for rows in (order[first : first + _AT_ONCE] for first in range(0, len(order), _AT_ONCE)):
         side = "left" if is_causal else "right"
         with quiet():
             batch = tokenizer.pad(
-                {"input_ids": [prompts[at][-room:] for at in rows]}, padding_side=side, return_tensors="pt"
+                {"input_ids": [prompts[at][kept] for at in rows]}, padding_side=side, return_tensors="pt"
             )
             width = batch["input_ids"].shape[1] if is_causal else 1
             limits = {"max_new_tokens": min(most, tokenizing.positions - width), "pad_token_id": tokenizer.pad_token_id}

@@ -24,7 +24,7 @@ _VERSION = 1  # of how tokens are made and stored. The files are a cache, so ano
 _SPLITS = ("train", "val", "test")
 _SHARE, _MOST_HELD_OUT = 0.1, 100
 _MOST_NAMED = 1000
-_CUT_AWAY = "whose answer lies beyond --size"
+_CUT_AWAY, _NOT_SHOWN = "whose answer lies beyond --size", "whose answer the chat template does not show"
 
 
 class Corpus:
@@ -51,13 +51,13 @@ class Corpus:
         notes = json.loads((folder / "notes.json").read_bytes())
         self.left_out: dict[str, dict[str, Any]] = notes["left_out"]
         self.cut: int = notes["cut"]
-        index = np.fromfile(folder / "index.bin", np.int64).reshape(-1, 4)
+        index = np.fromfile(folder / "index.bin", np.int64).reshape(-1, 5)
         if not len(index):
             raise ValueError(
                 " Left out: ".join([f"{layout.files[0][1]} has no sample that can be used.", *self.notes()])
             )
         self._tokens = np.memmap(folder / "tokens.bin", np.int32, "r")
-        self._starts, self.lengths, sides, self._lots = torch.from_numpy(index).T
+        self._starts, self.lengths, sides, *self._lots = torch.from_numpy(index).T
         self.splits = {name: rows for at, name in enumerate(_SPLITS) if len(rows := (sides == at).nonzero()[:, 0])}
 
     def __getitem__(self, number: int) -> Tensor:
@@ -65,11 +65,16 @@ class Corpus:
         return torch.from_numpy(self._tokens[start : start + int(self.lengths[number])].astype(np.int64))
 
     def hold_out(self) -> Corpus:
-        """Make a validation split if there is none, by a lot that follows from the prompt, so copies stay together."""
+        """Make a validation split if there is none, by a lot that follows from the prompt, so copies stay together.
+
+        Where most prompts are repeated, the lot follows from the whole sample.
+        """
         if "val" not in self.splits and "train" in self.splits:
             rows = self.splits["train"]
-            lots = self._lots[rows].unique()
-            is_held = self._lots[rows] <= lots[min(max(round(_SHARE * len(lots)), 1), _MOST_HELD_OUT) - 1]
+            by_prompt, by_sample = (lots[rows] for lots in self._lots)
+            own = by_prompt if 2 * len(by_prompt.unique()) > len(by_sample.unique()) else by_sample
+            lots = own.unique()
+            is_held = own <= lots[min(max(round(_SHARE * len(lots)), 1), _MOST_HELD_OUT) - 1]
             self.splits |= {"train": rows[~is_held], "val": rows[is_held]}
         if not len(self.splits.get("train", ())):
             cure = "Give more data or, for plain text, a smaller --size."
@@ -100,19 +105,22 @@ def _digest(path: Path, changed_at: int) -> str:
 
 
 def _write(folder: Path, layout: Layout, tokenizing: Tokenizing) -> None:
-    """Write the tokens, each sample's start, length, split and lot, and last the notes. Any process may do so."""
+    """Write the tokens, each sample's start, length, split and lots, and last the notes. Any process may do so."""
     index, notes, start = array.array("q"), {"left_out": {}, "cut": 0}, 0
     with written_whole(folder / "tokens.bin", shared=True) as partial, partial.open("wb") as file:
         for record in layout.records():
             for tokens in _samples(record, tokenizing, bool(layout.input), notes):
                 array.array("i", tokens).tofile(file)
-                prompt = array.array("i", [one for one in tokens if one < 0] or tokens)
-                lot = int.from_bytes(hashlib.sha256(prompt).digest()[:7], "big")
-                index.extend((start, len(tokens), _SPLITS.index(record.split), lot))
+                lots = _lot([one for one in tokens if one < 0] or tokens), _lot(tokens)
+                index.extend((start, len(tokens), _SPLITS.index(record.split), *lots))
                 start += len(tokens)
     for name, contents in {"index.bin": index.tobytes(), "notes.json": json.dumps(notes).encode()}.items():
         with written_whole(folder / name, shared=True) as partial:
             partial.write_bytes(contents)
+
+
+def _lot(tokens: list[int]) -> int:
+    return int.from_bytes(hashlib.sha256(array.array("i", tokens)).digest()[:7], "big")
 
 
 def _samples(record: Record, tokenizing: Tokenizing, is_row: bool, notes: dict[str, Any]) -> Iterator[list[int]]:
@@ -125,7 +133,7 @@ def _samples(record: Record, tokenizing: Tokenizing, is_row: bool, notes: dict[s
         except RefusedChatError as error:
             fault = f"that the chat template refuses ({error})"
         else:
-            fault = None if any(one >= 0 for one in tokens[1:]) else _CUT_AWAY
+            fault = None if any(one >= 0 for one in tokens[1:]) else _CUT_AWAY if is_cut else _NOT_SHOWN
             notes["cut"] += is_cut and fault is None
             yield from [tokens] if fault is None else []
     if fault is not None:

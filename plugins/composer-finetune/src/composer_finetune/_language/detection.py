@@ -8,6 +8,7 @@ from typing import Any
 
 from composer_finetune._columns import holds_classes
 from composer_finetune._finding import files_at
+from composer_finetune._language.reading import has_dialogue
 from composer_finetune._tables import read_in_parts
 
 
@@ -21,6 +22,7 @@ def is_language_task(config: dict[str, Any], root: Path, label: Sequence[str]) -
     if not any(kind.endswith(kinds) for kind in config.get("architectures") or ()):
         return False
     table = next(read_in_parts(next((path for path in tables if "train" in path.stem.lower()), tables[0])))
-    has_chats = any(name.lower() in ("messages", "conversations", "completion") for name in table) and not label
     named = [name for name in table if not label or name.lower() in map(str.lower, label)]
-    return has_chats or not any(holds_classes(name, table[name]) for name in named)
+    classes = {name.lower() for name in named if holds_classes(name, table[name])}
+    only_describes_a_dialogue = has_dialogue(table) and not label and classes.isdisjoint(("label", "labels", "target"))
+    return not classes or only_describes_a_dialogue

@@ -14,12 +14,13 @@ from composer_core import dist
 from composer_core.advice import Advice, Situation
 from composer_core.device import get_device
 from composer_core.reproducibility import seed_context
+from composer_core.state import State
 from composer_finetune._language.corpus import Corpus
 from composer_finetune._language.loading import TokenLoader
 from composer_finetune._language.reading import Layout, find_layout
-from composer_finetune._language.rule import ADAPTERS
 from composer_finetune._language.run import LanguageRun, keep_best_model, pattern_of
 from composer_finetune._language.tokenizing import Tokenizing
+from composer_finetune._language_rule import ADAPTERS
 from composer_finetune._planning import plan, recipe_of, seconds_of_forward
 from composer_finetune._report import Outcome, write_page
 from composer_finetune._sources.from_transformers import quiet
@@ -55,10 +56,15 @@ class LanguageJob:
             corpus = Corpus(layout, tokenizing).hold_out()
         return cls(full_name(name), size, root, layout, tokenizing, corpus, full, exact_match)
 
+    def digest(self) -> str:
+        """Return a digest of the files and the tokenizer."""
+        return self.corpus.digest
+
     def advice(self, budget: float | None, device: str | None) -> list[Advice]:
         """Return how to train, which leaves the random state as it is."""
         rows, lengths, chosen = self.corpus.splits["train"], self.corpus.lengths, get_device(device)
-        trial = rows[:: max(len(rows) // _TRIAL_SAMPLES, 1)][:_TRIAL_SAMPLES]
+        by_length = rows[lengths[rows].argsort(stable=True)]
+        trial = torch.stack([part[len(part) // 2] for part in by_length.chunk(_TRIAL_SAMPLES)])
         with seed_context(0), quiet():
             model = create_language_model(self.name)
             (batch,) = TokenLoader(self.corpus, trial, self.tokenizing, len(trial), training=False)
@@ -123,19 +129,19 @@ class LanguageJob:
         lines.append(("Task", f"language: {lengths.sum():,} training tokens, with the loss on {scored}"))
         if layout.form != "texts":
             lines.append(("Cut", f"{corpus.cut:,} samples lose their end at {self.tokenizing.size:,} tokens (--size)"))
-        return lines + [("Left out", note) for note in corpus.notes()]
+        return lines + [("Left out", note) for note in (*layout.unused, *corpus.notes())]
 
-    def finish(self, folder: Path) -> Outcome:
+    def finish(self, folder: Path, best: State) -> Outcome:
         """Keep the best model, and only then look at the test split."""
         split = "test" if "test" in self.corpus.splits else "val"
         rows, longest = self.corpus.splits[split], 0
         for row in self.corpus.splits["train"][:1000].tolist():
             longest = max(longest, int(torch.count_nonzero(self.corpus[row] >= 0)))
-        keep_best_model(folder, folder, longest)
+        keep_best_model(folder, best, folder, longest)
         run = LanguageRun(folder)
-        metrics = run.score(self.corpus, rows, self.exact_match)
+        metrics = run._score(self.corpus, rows, self.exact_match)
         shown = rows[:: max(len(rows) // _SHOWN_ANSWERS, 1)][:_SHOWN_ANSWERS]
-        answers = run.answers(self.corpus, shown) if self.tokenizing.kind != "masked" else []
+        answers = run._answers(self.corpus, shown) if self.tokenizing.kind != "masked" else []
         left_out = {fault: entry["names"] for fault, entry in self.corpus.left_out.items()}
         outcome = Outcome(metrics, split, len(rows), left_out)
         write_page(folder, self.describe(), outcome, answers=answers)

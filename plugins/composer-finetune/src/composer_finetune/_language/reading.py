@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from composer_finetune import _columns
-from composer_finetune._finding import by_split, files_at, first_row, split_named
-from composer_finetune._language.tokenizing import Chat
+from composer_finetune._finding import WITHOUT_SPLIT, by_split, files_at, first_row, note, row_splits, split_named
 from composer_finetune._tables import READ_WHOLE, SUFFIXES, Table, read_in_parts, read_text
 
+Chat = list[dict[str, Any]]
 _CHATS = ("messages", "conversations", "conversation", "chat")
-_PROMPTS = ("instruction", "prompt", "question", "problem", "source", "input")
+_PROMPTS = ("instruction", "prompt", "question", "problem", "source")
 _ANSWERS = ("completion", "response", "answer", "output", "solution", "target", "summary")
+_SYSTEM, _CONTEXT = ("system", "system_prompt"), ("input", "context")
 _TEXTS = ("text", "content", "document")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _CHARACTERS_AT_ONCE = 2**20
@@ -39,12 +40,14 @@ class Layout:
 
     Attributes:
         form: ``'chats'``, ``'pairs'`` of a prompt and its answer, or plain ``'texts'``.
+        unused: What was found and is not read, as lines for the user.
     """
 
     files: tuple[tuple[str, Path], ...]
     form: str
     input: tuple[str, ...] = ()
     label: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     def records(self) -> Iterator[Record]:
         for split, path in self.files:
@@ -59,8 +62,8 @@ class Layout:
             columns = [
                 table[name] for name in _columns.named(table, self.input + self.label, path, "--input or --label")
             ]
-            for side, *cells in zip(table.get("split", [""] * len(columns[0])), *columns, strict=True):
-                yield self._record(Record(split_named(side) or split, f"{path.name} row {number}"), cells)
+            for side, *cells in zip(row_splits(table, split), *columns, strict=True):
+                yield self._record(Record(side, f"{path.name} row {number}"), cells)
                 number += 1
 
     def _record(self, blank: Record, cells: list[str]) -> Record:
@@ -69,27 +72,36 @@ class Layout:
         if self.form == "texts":
             return blank._replace(text="\n\n".join(filter(None, cells)))
         try:
-            asked = chat_of(cells[: len(self.input)], must_be_chat=self.form == "chats")
+            asked = chat_of(dict(zip(self.input, cells, strict=False)), must_be_chat=self.form == "chats")
             answer = (_messages(cells[-1]) or [{"role": "assistant", "content": cells[-1]}]) if self.label else []
         except ValueError:
             return blank._replace(fault="that are not lists of messages with a role and a content")
+        if any(one["role"] == "user" and not one["content"] for one in asked):
+            return blank._replace(fault="without an input")
         chat, first = asked + answer, len(asked) if answer else 0
         while len(chat) > first and not _is_answer(chat[-1]):
             chat.pop()
         return blank._replace(chat=chat, first_answer=first, fault=None if len(chat) > first else "without an answer")
 
 
+def is_scored(message: dict[str, Any]) -> bool:
+    """Whether a turn is the assistant's. OpenAI's format gives one that should not be learnt a weight of 0."""
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
 def _is_answer(message: dict[str, Any]) -> bool:
-    return message["role"] == "assistant" and bool(message["content"] or message.get("tool_calls"))
+    return is_scored(message) and bool(message["content"] or message.get("tool_calls"))
 
 
-def chat_of(cells: Sequence[str], must_be_chat: bool = False) -> Chat:
-    """Return the messages in a cell, or else the cells as one message from the user."""
+def chat_of(row: Mapping[str, str], must_be_chat: bool = False) -> Chat:
+    """Return the messages in a cell, or else the cells as one message from the user. A system prompt comes first."""
+    system = [{"role": "system", "content": cell} for name, cell in row.items() if cell and name.lower() in _SYSTEM]
+    cells = [cell for name, cell in row.items() if name.lower() not in _SYSTEM] or [""]
     if messages := _messages(cells[0]):
-        return messages
+        return system + messages
     if must_be_chat:
         raise ValueError(f"{cells[0][:80]!r} is not a list of messages.")
-    return [{"role": "user", "content": "\n\n".join(filter(None, cells))}]
+    return [*system, {"role": "user", "content": "\n\n".join(filter(None, cells))}]
 
 
 def _messages(cell: str) -> Chat | None:
@@ -99,13 +111,15 @@ def _messages(cell: str) -> Chat | None:
         return None
     if not items or not all(isinstance(one, dict) and (one.get("role") or one.get("from")) for one in items):
         return None
+    if not any("content" in one or "value" in one for one in items):
+        return None
     return [_message({key: value for key, value in one.items() if value is not None}) for one in items]
 
 
 def _message(fields: dict[str, Any]) -> dict[str, Any]:
     """ShareGPT has ``from`` and ``value``, and OpenAI's format may have a list of parts as the content."""
     role, content = (
-        str(fields.pop("from", None) or fields["role"]).lower(),
+        str(fields.pop("from", None) or fields["role"]).strip().lower(),
         fields.pop("value", fields.get("content", "")),
     )
     if isinstance(content, list):
@@ -141,7 +155,8 @@ def find_layout(root: Path, input: Sequence[str], label: Sequence[str], usual: A
     if _is_plain(paths[0]):
         if input or label:
             raise ValueError(f"--input and --label name columns, and {root} is plain text.")
-        return Layout(tuple(((len(paths) > 1 and split_named(path.stem)) or "train", path) for path in paths), "texts")
+        are_splits = any(split_named(path.stem) == "train" for path in paths)
+        return Layout(tuple(((are_splits and split_named(path.stem)) or "train", path) for path in paths), "texts")
     if len(label) > 1:
         raise ValueError("For a language model, --label is the one column of the answers.")
     files = tuple(by_split(paths))
@@ -151,33 +166,44 @@ def find_layout(root: Path, input: Sequence[str], label: Sequence[str], usual: A
     input, label = _columns.named(table, input, path, "--input"), _columns.named(table, label, path, "--label")
     if not (input and label):
         input, label = _infer(table, input, label, path)
-    is_chat = len(input) == 1 and (input[0].lower() in _CHATS or any(map(_messages, table[input[0]][:1])))
-    return Layout(files, "pairs" if label else "chats" if is_chat else "texts", tuple(input), tuple(label))
+    is_chat = input[-1].lower() in _CHATS or any(map(_messages, table[input[-1]][:1]))
+    unused = {
+        "columns": [name for name in _columns.informative(table) if name not in (*input, *label)],
+        WITHOUT_SPLIT: [one.name for one in paths if one not in [read for _, read in files]],
+    }
+    notes = tuple(note(kind, names, len(names)) for kind, names in unused.items() if names)
+    return Layout(files, "pairs" if label else "chats" if is_chat else "texts", tuple(input), tuple(label), notes)
+
+
+def has_dialogue(table: Table) -> bool:
+    """Whether the headings name chats, or prompts and their answers."""
+    return bool(_named(table, (*_CHATS, "completion")) or (_named(table, _PROMPTS) and _named(table, _ANSWERS)))
 
 
 def prompt_columns(table: Table, path: Path) -> list[str]:
     """Return the columns of the prompts, in a table that need not have answers."""
-    for usual in (_CHATS, _PROMPTS, _TEXTS):
-        if found := [name for wanted in usual for name in table if name.lower() == wanted]:
-            return found if [name.lower() for name in found] == ["instruction", "input"] else found[:1]
-    return _columns.text_columns(table, (), path)
+    if chats := _named(table, _CHATS):
+        return [*_named(table, _SYSTEM), chats[0]]
+    prompts = _named(table, _PROMPTS)[:1] + _named(table, _CONTEXT) or _named(table, _TEXTS)[:1]
+    return _named(table, _SYSTEM) + prompts if prompts else _columns.text_columns(table, (), path)
+
+
+def _named(names: Iterable[str], usual: Sequence[str]) -> list[str]:
+    return [name for wanted in usual for name in names if name.lower() == wanted]
 
 
 def _infer(table: Table, input: list[str], label: list[str], path: Path) -> tuple[list[str], list[str]]:
     others = [name for name in _columns.informative(table) if name not in (*input, *label)]
-
-    def named(usual: Sequence[str]) -> list[str]:
-        return [name for wanted in usual for name in others if name.lower() == wanted]
-
+    answers, system = label or _named(others, _ANSWERS), _named(others, _SYSTEM)
     if input:
-        return input, named(_ANSWERS)[:1] if len(named(_ANSWERS)) == 1 else []
-    if chats := not label and named(_CHATS):
-        return chats[:1], []
-    prompts, answers = named(_PROMPTS), label or named(_ANSWERS)
-    is_alpaca = [name.lower() for name in prompts] == ["instruction", "input"]
-    prompts = prompts or [name for name in others if name not in answers]
-    if len(answers) == 1 and (len(prompts) == 1 or is_alpaca):
-        return prompts, answers
-    if not answers and (len(others) == 1 or len(named(_TEXTS)) == 1):
-        return named(_TEXTS) or others, []
+        return input, answers if len(answers) == 1 else []
+    if chats := not label and _named(others, _CHATS):
+        return [*system, chats[0]], []
+    prompts, context = _named(others, _PROMPTS), _named(others, _CONTEXT)
+    if not prompts and not context:
+        prompts = [name for name in others if name not in (*answers, *system)]
+    if len(answers) == 1 and len(prompts or context) == 1:
+        return system + prompts + context, answers
+    if not answers and (len(others) == 1 or len(_named(others, _TEXTS)) == 1):
+        return _named(others, _TEXTS) or others, []
     raise _columns.unclear("prompt, and which the answer" if not label else "prompt", table, path)

@@ -22,6 +22,7 @@ from torch import Tensor
 from composer_alg_chunked_cross_entropy import lazy_logits
 from composer_core.device import get_device
 from composer_core.iter_helpers import ensure_tuple
+from composer_core.state import State
 from composer_core.weights import evaluation_weights
 from composer_finetune._folder import MODEL, Finished, check_empty, read_card, writing_model
 from composer_finetune._language.answering import generate, last_answer, prompts_in
@@ -45,16 +46,25 @@ class LanguageRun(Finished):
         super().__init__(folder)
         if self._model_folder is None:  # composer train ran the recipe, or the run is unfinished
             self._temporary = tempfile.TemporaryDirectory()
-            self._model_folder = keep_best_model(folder, Path(self._temporary.name), _USUAL_NEW_TOKENS)
+            self._model_folder = keep_best_model(
+                folder, restore(folder).state, Path(self._temporary.name), _USUAL_NEW_TOKENS
+            )
         self._saved, self._card = str(self._model_folder), read_card(self._model_folder)
+
+    @property
+    def _base(self) -> str | None:
+        base: str | None = self._card["base"]
+        if base and os.path.isabs(base) and not os.path.isdir(base):
+            raise FileNotFoundError(f"This run's adapter is for the model in {base}, which is gone. Put it back there.")
+        return base
 
     @functools.cached_property
     def _tokenizing(self) -> Tokenizing:
-        return Tokenizing(self._card["base"] or self._saved, self._card["size"], tokenizer=self._saved)
+        return Tokenizing(self._base or self._saved, self._card["size"], tokenizer=self._saved)
 
     @functools.cached_property
     def _model(self) -> HuggingFaceModel:
-        base = self._card["base"]
+        base = self._base
         with quiet():
             network = create_language_model(base or self._saved).model
             if base and _digest(network) != self._card["base_sha256"]:
@@ -85,7 +95,7 @@ class LanguageRun(Finished):
         most = max_new_tokens or self._card["max_new_tokens"]
         return generate(self._model.model, self._tokenizing, prompts, most)
 
-    def answers(self, corpus: Corpus, rows: Tensor) -> list[dict[str, str]]:
+    def _answers(self, corpus: Corpus, rows: Tensor) -> list[dict[str, str]]:
         """Return the ``prompt`` of each sample's last answer, that ``answer``, and the model's ``prediction``."""
         pairs = [last_answer(corpus[row], self._card["form"]) for row in rows.tolist()]
         decode = functools.partial(self._tokenizing.tokenizer.decode, skip_special_tokens=True)
@@ -109,15 +119,17 @@ class LanguageRun(Finished):
         root = Path(data or load_recipe(self.folder / "recipe.toml").get("data.root")).expanduser()
         usual = self._card["input"], self._card["label"]
         layout = find_layout(root, ensure_tuple(input), ensure_tuple(label), usual)
+        if layout.form == "texts" != self._card["form"]:
+            raise ValueError(f"{root} has no answers to score. Name their column with --label.")
         pattern_of(exact_match, has_answers="texts" not in (layout.form, self._card["form"]))
         corpus = Corpus(layout, self._tokenizing)
         splits = (corpus if data else corpus.hold_out()).splits
         for note in corpus.notes() + [f"the ends of {corpus.cut} long samples"] * bool(corpus.cut):
             warnings.warn(f"Left out {note}", stacklevel=2)
-        return self.score(corpus, next(splits[one] for one in ("test", "val", "train") if one in splits), exact_match)
+        return self._score(corpus, next(splits[one] for one in ("test", "val", "train") if one in splits), exact_match)
 
     @torch.no_grad()
-    def score(self, corpus: Corpus, rows: Tensor, exact_match: bool | str) -> dict[str, float]:
+    def _score(self, corpus: Corpus, rows: Tensor, exact_match: bool | str) -> dict[str, float]:
         """Return the metrics of some samples."""
         model, total, count = self._model, 0.0, 0
         loader, generator = TokenLoader(corpus, rows, self._tokenizing, _AT_ONCE, False), torch.Generator()
@@ -131,7 +143,7 @@ class LanguageRun(Finished):
         if (pattern := pattern_of(exact_match)) is not None:
             pairs = [
                 [pattern.findall(one[key])[-1:] for key in ("answer", "prediction")]
-                for one in self.answers(corpus, rows)
+                for one in self._answers(corpus, rows)
             ]
             metrics["ExactMatch"] = sum(bool(answer) and answer == given for answer, given in pairs) / len(pairs)
         return metrics
@@ -165,12 +177,10 @@ def pattern_of(exact_match: bool | str, has_answers: bool = True) -> re.Pattern[
         raise ValueError(f"--exact-match takes a regular expression, and {exact_match!r} is none: {error}.") from None
 
 
-def keep_best_model(run: Path, parent: Path, longest_answer: int) -> Path:
+def keep_best_model(run: Path, state: State, parent: Path, longest_answer: int) -> Path:
     """Write a run's best adapter or weights under ``parent``, with the tokenizer."""
     recipe = load_recipe(run / "recipe.toml")
     name, data = recipe.get("model.name"), recipe.get("data.language_data")
-    with quiet():
-        state = restore(run).state
     network, tokenizing = state.model.model, Tokenizing(data["model"], data.get("size"))
     layout = find_layout(Path(data["root"]).expanduser(), *(ensure_tuple(data.get(key)) for key in ("input", "label")))
     if layout.form != "texts":

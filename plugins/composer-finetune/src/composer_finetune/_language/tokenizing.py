@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 import transformers
 
+from composer_finetune._language.reading import Chat, is_scored
 from composer_finetune._sources.from_transformers import quiet
 from composer_models_nlp import language_model_kind
 
-Chat = list[dict[str, Any]]
 _MOST_TOKENS = 1024
 _MARK = "\ue000"  # for private use, so no answer begins or ends with it
 _PLAIN_TEMPLATE = (
@@ -78,7 +78,7 @@ class Tokenizing:
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         tokens = [~one for one in ids]
-        for turn in (at for at in range(first_answer, len(chat)) if chat[at]["role"] == "assistant"):
+        for turn in (at for at in range(first_answer, len(chat)) if is_scored(chat[at])):
             start, end = self._span(chat, turn, text)
             own = [at for at, (first, last) in enumerate(offsets) if first < end and last > start]
             ending = self._ending(ids, own[-1] + 1) if own else None

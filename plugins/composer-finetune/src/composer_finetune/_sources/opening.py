@@ -19,6 +19,8 @@ def open_source(name: str, size: int | None = None) -> Source:
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         return _by_config(str(folder), json.loads((folder / "config.json").read_bytes()), size, folder)
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(f"{name} holds an adapter alone. Merge it first, with composer export --format huggingface.")
     if name.startswith("torchvision/"):
         return _by_config(name, {"torchvision": name.removeprefix("torchvision/")}, size)
     if name.startswith("timm/") or re.fullmatch(r"[a-z0-9_]+(\.[\w-]+)?", name):
