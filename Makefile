@@ -24,7 +24,11 @@ setup: $(VENV)/.dev ## Install the core, every plugin and the test tools, in edi
 demo: $(VENV)/.demo ## Train the quickstart recipe
 	"$(BIN)/composer" train quickstart
 
-test: lint docs pytest ## Run every check
+# mypy and MkDocs use one core each, so they run beside the tests.
+test: $(VENV)/.dev ## Run every check
+	mkdir -p build
+	$(MAKE) lint docs > build/checks.log 2>&1 & checks=$$!; \
+	$(MAKE) pytest; status=$$?; wait $$checks || status=1; cat build/checks.log; exit $$status
 
 pytest: $(VENV)/.dev ## Run the tests; ARGS="plugins/composer-alg-mixup -x" narrows them
 	PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 "$(BIN)/python" -m pytest -q -n 2 --dist loadfile --durations 10 $(ARGS)

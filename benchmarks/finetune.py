@@ -30,7 +30,12 @@ STARTS = {  # of the search
     "distilbert": {"lr": 2e-4, "batch": 32, "epochs": 2, "smoothing": 0.1},
     "fastai": {"lr": 1e-2, "batch": 32, "epochs": 2, "smoothing": 0.1},
 }
-FOUND = {"resnet": {"lr": 2e-3, "batch": 64, "epochs": 3.3}}
+FOUND = {
+    "resnet": {"lr": 2e-3, "batch": 64, "epochs": 3.3},
+    "minilm": {"lr": 8e-4},
+    "distilbert": {"lr": 4e-4},
+    "fastai": {"epochs": 3},
+}
 SETTINGS = {name: start | FOUND.get(name, {}) for name, start in STARTS.items()}
 
 

@@ -21,7 +21,7 @@ from composer_recipes import Recipe
 
 _MOST_ROUNDS = 10
 _SECTIONS = ("trainer", "model", "data", "optimizer", "scheduler", "algorithms", "callbacks", "loggers")
-_RATE, _RATE_OVER_WEIGHTS = 2e-4, 0.04
+_RATE, _HIGHEST_RATE, _RATE_OVER_WEIGHTS = 2e-4, 1e-3, 0.04
 
 
 def plan(situation: Situation, given: Sequence[Advice] = ()) -> list[Advice]:
@@ -84,6 +84,8 @@ def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]
     convolutions = sum(isinstance(layer, nn.Conv2d) for layer in situation.model.modules())
     depth = settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1)
     rate = float(f"{_rate(situation.model) / (2 if depth == 1 else 1):.1g}")
+    if not convolutions and 0 < depth < 1:  # the fewer blocks of a text model train, the more each has to change
+        rate = min(_RATE / depth, _HIGHEST_RATE)
     batch_size = min(32, 2 ** max(int(math.log2(max(situation.samples / 20, 1))), 2))
     advice = [
         Advice(
