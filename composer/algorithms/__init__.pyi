@@ -15,6 +15,7 @@ from composer_alg_cutout import CutOut as CutOut
 from composer_alg_ema import EMA as EMA
 from composer_alg_factorize import Factorize as Factorize
 from composer_alg_feature_cache import FeatureCache as FeatureCache
+from composer_alg_first_token_only import FirstTokenOnly as FirstTokenOnly
 from composer_alg_gated_linear_units import GatedLinearUnits as GatedLinearUnits
 from composer_alg_ghost_batchnorm import GhostBatchNorm as GhostBatchNorm
 from composer_alg_gradient_clipping import GradientClipping as GradientClipping
