@@ -21,10 +21,11 @@ import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAME = {"lr": 2e-4, "batch": 8, "rank": 16, "layers": 30, "samples": 32}
-START = {"lr": 1e-3, "batch": 2, "rank": 16, "layers": 30, "samples": 96}  # of the search
-FOUND = START | {"samples": 400}
+START = {"lr": 1e-3, "batch": 2, "rank": 16, "layers": 30, "samples": 48}  # of the search
+FOUND = START | {"lr": 1.5e-3, "samples": 220}
 OURS = {
     "composer": ["SequencePacking", "ChunkedCrossEntropy"],
+    "composer-micro": ["SequencePacking", "ChunkedCrossEntropy"],
     "composer-packing": ["SequencePacking"],
     "composer-chunking": ["ChunkedCrossEntropy"],
 }
@@ -120,6 +121,7 @@ def ours(contender, network, tokenizer, samples, settings, _folder):
         optimizers=torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=0, fused=True),
         schedulers=composer.optim.LinearScheduler(),
         algorithms=[*methods, composer.algorithms.GradientClipping("norm", 1.0)],
+        device_train_microbatch_size=2 if contender == "composer-micro" else None,
         precision="auto",
         max_duration="1ep",
         progress_bar=False,
@@ -152,7 +154,7 @@ def command(rows, scored, seed, options, folder):
     data = Path(folder, "train.jsonl")
     data.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     every = 5 if options.quick else 60
-    vars(watch).update(scored=scored, target=options.target, every=every, limit=10 * every, curve=[])
+    vars(watch).update(scored=scored, target=options.target, every=every, limit=6 * every, curve=[])
     settings = {"callbacks.__main__:watch": {}, **dict(options.set)}
     watch.began = time.perf_counter()
     with contextlib.suppress(Finished):
@@ -214,7 +216,7 @@ def main():
         print("Leaving out language models: pass --data (see docs/benchmarks.md).")
         return
     if options.tune:
-        moves = [[{"lr": 5e-4}, {"lr": 2e-3}], [{"batch": 1}, {"batch": 4}], [{"layers": 15, "samples": 120}]]
+        moves = [[{"lr": 2.5e-3}], [{"batch": 4}], [{"layers": 15, "samples": 60}]]
         _tuning.search("trl-single", START, moves, lambda run: run["loss"], options.peers)
         return
     own, peers = (["command"], ["trl-single"]) if options.race else ([*OURS, *TRAINERS], TRL)

@@ -9,14 +9,16 @@ from composer_core.advice import Advice, Situation
 
 ADAPTERS = "model.create_language_model.peft_config"
 _RATE_OF_ADAPTERS, _RATE_OF_WEIGHTS = 1e-3, 5e-5
-_BATCH, _FEWEST_SAMPLES, _MOST_EPOCHS = 8, 1000, 3
+_BATCH, _BATCH_ON_A_CPU = 8, 4  # there a larger one is hardly faster by the token, and a short run needs updates
+_FEWEST_SAMPLES, _MOST_EPOCHS = 1000, 3
 _STEP_OVER_FORWARD = 2.5
 
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise one epoch, or a few on little data, or as long as the budget lasts if that is less."""
     rate = _RATE_OF_ADAPTERS if ADAPTERS in settings else _RATE_OF_WEIGHTS
-    batch_size = _BATCH if situation.samples >= _FEWEST_SAMPLES else _BATCH // 2
+    batch_size = _BATCH_ON_A_CPU if situation.device == "cpu" else _BATCH
+    batch_size //= 2 if situation.samples < _FEWEST_SAMPLES or situation.budget is not None else 1
     epochs = min(max(round(_FEWEST_SAMPLES / situation.samples), 1), _MOST_EPOCHS)
     duration, words = f"{epochs}ep", f"{epochs} epoch{'s' * (epochs > 1)}"
     if situation.budget is not None and situation.budget < epochs * _STEP_OVER_FORWARD * situation.time_forward():
