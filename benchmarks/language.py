@@ -22,7 +22,7 @@ import torch
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAME = {"lr": 2e-4, "batch": 8, "rank": 16, "layers": 30, "samples": 32}
 START = {"lr": 1e-3, "batch": 2, "rank": 16, "layers": 30, "samples": 48}  # of the search
-FOUND = START | {"lr": 1.5e-3, "samples": 220}
+FOUND = START | {"lr": 2e-3, "samples": 160}
 OURS = {
     "composer": ["SequencePacking", "ChunkedCrossEntropy"],
     "composer-micro": ["SequencePacking", "ChunkedCrossEntropy"],
@@ -153,8 +153,8 @@ def command(rows, scored, seed, options, folder):
 
     data = Path(folder, "train.jsonl")
     data.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    every = 5 if options.quick else 60
-    vars(watch).update(scored=scored, target=options.target, every=every, limit=6 * every, curve=[])
+    every = 5 if options.quick else 100
+    vars(watch).update(scored=scored, target=options.target, every=every, limit=3 * every, curve=[])
     settings = {"callbacks.__main__:watch": {}, **dict(options.set)}
     watch.began = time.perf_counter()
     with contextlib.suppress(Finished):
