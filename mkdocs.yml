@@ -21,6 +21,7 @@ nav:
   - Manual:
       - finetuning.md
       - language-models.md
+      - recommending.md
       - trainer.md
       - models.md
       - data.md

@@ -29,6 +29,9 @@ Runs = dict[str, list[dict[str, Any]]]
 _DATA = {
     "root": ("FASHION_MNIST", "/usr/share/datasets/fashion-mnist", "the folder of Fashion-MNIST's four gzipped files"),
     "text": ("TINY_SHAKESPEARE", "tinyshakespeare.txt", "the Tiny Shakespeare text"),
+    "cifar": ("CIFAR10", "cifar10", "CIFAR-10, as train/ and test/ with a folder for each class"),
+    "letters": ("LETTERS", "letter-recognition.data", "the Letter Recognition table"),
+    "diamonds": ("DIAMONDS", "diamonds.csv", "the table of diamonds"),
 }
 
 
@@ -44,12 +47,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def add_data_options(options_parser: argparse.ArgumentParser, *names: str) -> None:
-    """Add ``--root`` and ``--text``, which default to environment variables so that one command can run them all."""
+def add_data_options(options_parser: argparse.ArgumentParser, *names: str, must_exist: bool = True) -> None:
+    """Add options such as ``--root``, which default to environment variables so that one command can run them all."""
     for name in names:
         variable, usual, what = _DATA[name]
         help_text = f"{what} (default ${variable}, or {usual})"
-        options_parser.add_argument(f"--{name}", type=_existing, default=os.getenv(variable, usual), help=help_text)
+        kind = _existing if must_exist else _absolute
+        options_parser.add_argument(f"--{name}", type=kind, default=os.getenv(variable, usual), help=help_text)
 
 
 def _existing(path: str) -> Path:
@@ -96,6 +100,15 @@ def has_bf16() -> bool:
     return torch.cuda.is_bf16_supported() if torch.cuda.is_available() else torch.cpu._is_avx512_bf16_supported()
 
 
+def faster_attention() -> None:
+    """On a CPU in bf16, torch's fused attention is slower than its plain one for short sequences. Choose that."""
+    import torch
+
+    if device() == "cpu" and has_bf16():
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+
+
 def keep_freed_memory() -> None:
     """Tune glibc's allocator as our CPU device does, so that the baselines have that gain too."""
     if platform.libc_ver()[0] == "glibc":
@@ -125,16 +138,22 @@ def in_turn(options: argparse.Namespace, contenders: Sequence[str], peers: Seque
     runs: Runs = {contender: [] for contender in pythons}
     for seed in range(options.seeds):
         for contender, python in pythons.items():
-            command = [str(python), sys.argv[0], *sys.argv[1:], "--contender", contender, "--seed", str(seed)]
-            with tempfile.TemporaryFile("w+") as errors:
-                done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, text=True, check=False)
-                if done.returncode:
-                    errors.seek(0)
-                    sys.exit(f"{errors.read()}\n{contender} failed.")
-            runs[contender].append(json.loads(done.stdout.splitlines()[-1]))
-            scalars = {key: round(v, 4) for key, v in runs[contender][-1].items() if isinstance(v, (int, float))}
-            print(f"{contender}, seed {seed}: {scalars}", flush=True)
+            runs[contender].append(run_alone(contender, seed, python=python))
     return runs
+
+
+def run_alone(contender: str, seed: int, *arguments: str, python: str | Path = sys.executable) -> dict[str, Any]:
+    """Measure one contender in a new process, and print and return its figures."""
+    command = [str(python), *sys.argv, *arguments, "--contender", contender, "--seed", str(seed)]
+    with tempfile.TemporaryFile("w+") as errors:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, text=True, check=False)
+        if done.returncode:
+            errors.seek(0)
+            sys.exit(f"{errors.read()}\n{contender} failed.")
+    run: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+    scalars = {key: round(value, 4) for key, value in run.items() if isinstance(value, (int, float))}
+    print(*arguments, f"{contender}, seed {seed}: {scalars}", flush=True)
+    return run
 
 
 def median(runs: Sequence[Mapping[str, Any]], key: str) -> float:
@@ -142,10 +161,10 @@ def median(runs: Sequence[Mapping[str, Any]], key: str) -> float:
     return float(statistics.median(run[key] for run in runs))
 
 
-def spread(runs: Sequence[Mapping[str, Any]], key: str) -> str:
+def spread(runs: Sequence[Mapping[str, Any]], key: str, digits: int = 4) -> str:
     """Return one figure as ``median (lowest to highest)``."""
     values = [run[key] for run in runs]
-    return f"{median(runs, key):.4g} ({min(values):.4g} to {max(values):.4g})"
+    return f"{median(runs, key):.{digits}g} ({min(values):.{digits}g} to {max(values):.{digits}g})"
 
 
 def report(options: argparse.Namespace, runs: Runs, ratios: Mapping[str, float]) -> None:

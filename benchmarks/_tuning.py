@@ -56,7 +56,7 @@ def search(
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for changes in moves:
             candidates = [best, *(changed for change in changes if (changed := {**best, **change}) != best)]
-            errors = list(pool.map(lambda each: error(_trial(contender, each, python)), candidates))
+            errors = list(pool.map(lambda each: error(trial(contender, each, python)), candidates))
             for candidate, value in zip(candidates, errors, strict=True):
                 print(f"{contender}: {value:.4f} with {dict(candidate.items() - best.items()) or 'the best so far'}")
             best = candidates[errors.index(min(errors))]
@@ -64,16 +64,16 @@ def search(
     return best
 
 
-def _trial(contender: str, trial: Settings, python: Path | None) -> Settings:
+def trial(contender: str, tried: Settings, python: Path | None = None) -> Settings:
     """Run one trial on one thread, or return its stored result."""
     store = Path(__file__).parent / "results" / f"{Path(sys.argv[0]).stem}-trials.jsonl"
     store.parent.mkdir(exist_ok=True)
     store.touch()
-    key = {"contender": contender, "settings": trial, "arguments": sys.argv[1:]}
+    key = {"contender": contender, "settings": tried, "arguments": sys.argv[1:]}
     for record in map(json.loads, store.read_text().splitlines()):
         if record["trial"] == key:
             return record["result"]
-    changes = [f"--set={name}={json.dumps(value)}" for name, value in trial.items()]
+    changes = [f"--set={name}={json.dumps(value)}" for name, value in tried.items()]
     command = [python or sys.executable, *sys.argv, "--holdout", *changes, "--contender", contender, "--seed", "0"]
     output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
     result = json.loads(output.splitlines()[-1])

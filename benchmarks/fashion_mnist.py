@@ -88,10 +88,10 @@ def normed(width_in: int, width: int, size: int, stride: int) -> list[nn.Module]
 
 
 class ResNet8(nn.Sequential):
-    def __init__(self, settings: argparse.Namespace) -> None:
+    def __init__(self, settings: argparse.Namespace, channels: int = 1) -> None:
         blocks = [Block(16, 16, 1), Block(16, 32, 2), Block(32, 64, 2)]
         head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
-        super().__init__(*normed(1, 16, 3, 1), nn.ReLU(True), *blocks, *head)
+        super().__init__(*normed(channels, 16, 3, 1), nn.ReLU(True), *blocks, *head)
         self.logit_scale = settings.logit_scale
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):

@@ -106,6 +106,7 @@ def train_plain(tokens, vocab_size, seed, settings, options):
     steps = QUICK_STEPS if options.quick else settings.steps
     bf16 = _harness.has_bf16() if settings.bf16 == "auto" else settings.bf16
     _harness.keep_freed_memory()
+    _harness.faster_attention()
     torch.manual_seed(seed)
     start = time.perf_counter()
     model = GPT(vocab_size, settings).to(tokens.device)

@@ -29,7 +29,9 @@ from composer_core.time import Time as Time
 from composer_core.time import Timestamp as Timestamp
 from composer_core.time import TimeUnit as TimeUnit
 from composer_core.trainer import Trainer as Trainer
+from composer_recommend import find_learning_rate as find_learning_rate
 from composer_finetune import finetune as finetune
 from composer_finetune import load_run as load_run
+from composer_recommend import recommend as recommend
 def __getattr__(name: str) -> Any: ...
 __version__: str

@@ -38,10 +38,12 @@ FOR_TOKENS = {
     "ChunkedCrossEntropy": {"chunk_size": 5},
     "GatedLinearUnits": {},
     "LowPrecisionLayerNorm": {},
+    "MatmulAttention": {},
     "SeqLengthWarmup": {"duration": 1.0, "min_seq_length": 2, "max_seq_length": 8, "step_size": 2},
     "SequencePacking": {},
 }
 FOR_BOTH = {
+    "BatchMerging": {"factor": 2},
     "BatchSizeWarmup": {"duration": 0.5, "initial_scale": 0.5},
     "EMA": {"half_life": "2ba"},
     "Factorize": {"min_channels": 8, "latent_channels": 2, "min_features": 8, "latent_features": 2},
@@ -131,6 +133,7 @@ def test_every_installed_method_has_settings_here():
     exported = {entry.name: entry.load() for entry in discovery.entries("algorithms")}
     methods = {name for name, value in exported.items() if isinstance(value, type) and issubclass(value, Algorithm)}
     need_other_models_or_data = {"AlternatingUpdates", "FirstTokenOnly", "LengthGrouping", "PatchDropout"}
+    need_other_models_or_data |= {"FusedGELU", "ModernTransformer"}
     assert methods == {*SETTINGS, *FINE_TUNING, *need_other_models_or_data}
 
 

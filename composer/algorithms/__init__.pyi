@@ -4,6 +4,7 @@ from composer_alg_alibi import Alibi as Alibi
 from composer_alg_alternating_updates import AlternatingUpdates as AlternatingUpdates
 from composer_alg_augmix import AugMix as AugMix
 from composer_alg_augmix import AugmentAndMixTransform as AugmentAndMixTransform
+from composer_alg_batch_merging import BatchMerging as BatchMerging
 from composer_alg_batch_size_warmup import BatchSizeWarmup as BatchSizeWarmup
 from composer_alg_blurpool import BlurPool as BlurPool
 from composer_alg_channels_last import ChannelsLast as ChannelsLast
@@ -16,6 +17,7 @@ from composer_alg_ema import EMA as EMA
 from composer_alg_factorize import Factorize as Factorize
 from composer_alg_feature_cache import FeatureCache as FeatureCache
 from composer_alg_first_token_only import FirstTokenOnly as FirstTokenOnly
+from composer_alg_fused_gelu import FusedGELU as FusedGELU
 from composer_alg_gated_linear_units import GatedLinearUnits as GatedLinearUnits
 from composer_alg_ghost_batchnorm import GhostBatchNorm as GhostBatchNorm
 from composer_alg_gradient_clipping import GradientClipping as GradientClipping
@@ -28,7 +30,9 @@ from composer_alg_layer_freezing import LayerFreezing as LayerFreezing
 from composer_alg_length_grouping import LengthGrouping as LengthGrouping
 from composer_alg_low_precision_groupnorm import LowPrecisionGroupNorm as LowPrecisionGroupNorm
 from composer_alg_low_precision_layernorm import LowPrecisionLayerNorm as LowPrecisionLayerNorm
+from composer_alg_matmul_attention import MatmulAttention as MatmulAttention
 from composer_alg_mixup import MixUp as MixUp
+from composer_alg_modern_transformer import ModernTransformer as ModernTransformer
 from composer_alg_no_op_model import NoOpModel as NoOpModel
 from composer_alg_patch_dropout import PatchDropout as PatchDropout
 from composer_alg_progressive_resizing import ProgressiveResizing as ProgressiveResizing

@@ -59,6 +59,12 @@ def test_wrong_samples_come_in_every_round_and_the_rest_in_turn():
     assert {visits[index] for index in range(4, 40)} == {2, 3}  # 16 rounds of 6 places for 36 samples
 
 
+@pytest.mark.parametrize(("max_error", "visits_of_a_wrong_one"), [(0.1, 4), (0.2, 16)])
+def test_above_the_max_error_all_samples_come_equally_often(max_error, visits_of_a_wrong_one):
+    steps = fit(DataLoader(TensorDataset(LOGITS, LABELS), 10, shuffle=True), max_error=max_error)  # the mean is 0.14
+    assert sum(indices.count(0) for indices, _ in steps[4:]) == visits_of_a_wrong_one
+
+
 def test_full_correction_gives_the_whole_datasets_loss():
     steps = fit(DataLoader(TensorDataset(LOGITS, LABELS), 10, shuffle=True), correction=1)
     assert [loss for _, loss in steps[4:]] == pytest.approx(

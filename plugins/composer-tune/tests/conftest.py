@@ -38,11 +38,12 @@ def model(cost=1.0):
     return ComposerClassifier(layer, num_classes=2)
 
 
-def blobs(split, stream=False):
+def blobs(split, stream=False, batch_size=16):
     loaded.append(split)
     labels = torch.arange(40) % 2
     noise = torch.randn(40, 2, generator=torch.Generator().manual_seed(len(split)))
-    loader = DataLoader(TensorDataset(0.1 * noise + 4 * labels[:, None] - 2, labels), 16, shuffle=split == "train")
+    points = TensorDataset(0.1 * noise + 4 * labels[:, None] - 2, labels)
+    loader = DataLoader(points, batch_size, shuffle=split == "train")
     return list(loader) if stream else loader
 
 
@@ -115,7 +116,8 @@ def parts(install_plugin, monkeypatch, tmp_path):
 
     def fewer_entries(kind=None):
         is_searched = kind in ("algorithms", "optim")
-        return [entry for entry in entries(kind) if not is_searched or entry.distribution == "acme-parts"]
+        own = [one for one in entries(kind) if one.distribution == "acme-parts" or one.name.endswith("Scheduler")]
+        return own if is_searched else entries(kind)
 
     monkeypatch.setattr(discovery, "entries", fewer_entries)
     monkeypatch.setattr(

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from composer_core.advice import Advice
 from composer_core.event import Event
 from composer_core.loader import BatchLoader
 from composer_recipes import build_trainer, load_recipe, resolve, run
+from composer_recommend import _plan
 from composer_tune import _jobs, tune
 from composer_tune._study import Study
 from composer_tune._validation import carve, with_validation
@@ -19,7 +21,7 @@ def _study(folder="out"):
 
 
 def test_a_third_partys_method_joins_the_search_and_the_winner_trains(recipe):
-    result = tune(recipe, trials=17, **HERE)
+    result = tune(recipe, trials=24, **HERE)
     best, study = load_recipe(result.recipe), _study()
     assert result.improved and "Shortcut" in best.tables["algorithms"]
     assert run(best, progress_bar=False).score >= 0.9
@@ -32,6 +34,24 @@ def test_a_third_partys_method_joins_the_search_and_the_winner_trains(recipe):
 
     seeds = {stage: {one.seed for one in study.runs if one.stage == stage} for stage in ("search", "compare")}
     assert len(seeds["compare"]) == 2 and not seeds["search"] & seeds["compare"]
+
+
+def test_the_search_begins_with_the_plan_and_its_parts_and_tries_other_rates_and_batch_sizes(
+    recipe, parts, monkeypatch
+):
+    advice = [Advice("", {"algorithms.Shortcut": {"share": 0.3}}, 0.5), Advice("", {"algorithms.Idle": {}})]
+    monkeypatch.setattr(_plan, "ask_rules", lambda situation: list(advice))
+    tune(recipe.override({"trainer.max_duration": "12ba"}), trials=12, **HERE)
+    tried = list(_study().recipes.values())[1:]
+    assert [(*one["optimizer"], *one["algorithms"]) for one in tried[:4]] == [
+        ("AdamW", "Shortcut", "Idle"),
+        ("AdamW",),
+        ("SGD", "Shortcut"),
+        ("SGD", "Idle"),
+    ]
+    assert tried[0]["algorithms"]["Shortcut"] == {"share": 0.3}
+    assert {one["optimizer"]["SGD"]["lr"] for one in tried if "SGD" in one["optimizer"]} >= {0.25, 0.5, 1.0}
+    assert 32 in {one["data"]["acme_parts:blobs"].get("train", {}).get("batch_size") for one in tried}
 
 
 def test_it_says_so_when_nothing_beats_the_start_and_the_search_never_builds_the_test_split(recipe, parts):
@@ -53,7 +73,7 @@ def test_a_method_that_scores_badly_until_its_run_ends_is_not_pruned(recipe, par
             state.outputs = -state.outputs
 
     parts.Shortcut.events, parts.Shortcut.apply = (Event.INIT, Event.EVAL_AFTER_FORWARD), apply
-    assert tune(recipe, trials=1, **HERE).improved
+    assert tune(recipe, trials=2, **HERE).improved
 
 
 def test_an_interrupted_search_ends_as_an_unbroken_one_without_repeating_a_run(recipe, monkeypatch):

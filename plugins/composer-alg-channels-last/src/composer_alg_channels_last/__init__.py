@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from composer_core.advice import Advice, Situation
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.batches import map_tensors
 from composer_core.event import Event
@@ -64,3 +66,22 @@ def _images_channels_last(tensor: Tensor) -> Tensor:
     if tensor.ndim == 4 and (tensor.is_floating_point() or tensor.dtype == torch.uint8):
         return tensor.to(memory_format=torch.channels_last)  # unlike contiguous(), this marks one channel as NHWC too
     return tensor
+
+
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the method for a convolutional network that can take it, as one that flattens with ``view`` cannot."""
+    if len(_filters(situation.model)) < 2:
+        return []
+    if "algorithms.ChannelsLast" not in settings:  # or it passed in the last round
+        filters = _filters(situation.model)
+        own = [tensor.data for tensor in filters]
+        try:
+            for tensor in filters:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+            situation.outputs_of(map_tensors(_images_channels_last, situation.batch))
+        except RuntimeError:
+            return []
+        finally:
+            for tensor, data in zip(filters, own, strict=True):
+                tensor.data = data
+    return [Advice("Keep images channels-last, as convolutions prefer.", {"algorithms.ChannelsLast": {}})]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from composer_alg_feature_cache._cache import Cache, fields_of
 from composer_alg_feature_cache._store import Room
-from composer_core.advice import Advice
+from composer_core.advice import Advice, Situation
 from composer_core.algorithm import Algorithm, Phase
 from composer_core.event import Event
 from composer_core.hookspecs import hookimpl
@@ -166,9 +166,10 @@ def _warn_of(cache: Cache) -> None:
         )
 
 
-def recommend(settings: Mapping[str, Any]) -> list[Advice]:
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise the method where the plan keeps a lower part frozen."""
     if settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1) == 1:
         return []
     reason = "Run the frozen part once, and train on its stored outputs."
-    return [Advice(reason, {"algorithms.FeatureCache": {"views": 1}})]
+    views = {} if situation.batch_size else {"views": 1}  # a user's own augmentation is there for a reason
+    return [Advice(reason, {"algorithms.FeatureCache": views})]

@@ -153,10 +153,10 @@ def _head_loss(model: Any, batch: Any, key: Key, outputs: Any, head_outputs: Ten
     )
 
 
-def recommend(situation: Situation) -> list[Advice]:
-    """Advise the method for a pretrained model. For an embedding model it may be all that is needed."""
-    has_new_head = situation.is_pretrained and situation.task != "language"
-    if not (has_new_head and HeadFirst.applies_to(situation.model, situation.batch)):
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the method before unfreezing. For an embedding model it may be all that is needed."""
+    unfreezes = "algorithms.GradualUnfreezing" in settings
+    if not (unfreezes and HeadFirst.applies_to(situation.model, situation.batch)):
         return []
     reason = "Solve for the new head first, on the features as they are."
     if situation.is_embedding_model and situation.budget is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from composer_core import dist
+from composer_core.advice import Advice, Situation
 from composer_core.algorithm import Algorithm, Range
 from composer_core.batches import Key, tensors_in
 from composer_core.event import Event
@@ -23,6 +24,7 @@ from composer_core.targets import logits_of
 __all__ = ["ImportanceSampling", "inclusion_probabilities"]
 
 _UNSEEN = -1.0
+_FEWEST_EPOCHS, _MOST_EPOCHS, _FEWEST_SAMPLES = 2.5, 10, 20_000
 _ONE_SAMPLE_PER_ROW = "each row of the batch must stay one sample of the dataset"
 
 
@@ -71,6 +73,7 @@ class ImportanceSampling(Algorithm):
         floor: The least probability of being in a round, so that no error stays stale for ever.
         correction: A sample's loss is weighted by ``probability ** -correction``. 1 is unbiased and 0 is no weighting.
         target_key: The batch's field with the class indices.
+        max_error: While the mean error is above this, as it stays with noisy labels, all samples are equally likely.
     """
 
     events = (Event.FIT_START, Event.BATCH_START, Event.AFTER_LOSS)
@@ -82,8 +85,19 @@ class ImportanceSampling(Algorithm):
     saves_time = True
     search_space = {"keep": Range(0.2, 0.6)}
 
-    def __init__(self, keep: float = 0.25, floor: float = 0.05, correction: float = 0.5, target_key: Key = 1) -> None:
+    def __init__(
+        self,
+        keep: float = 0.25,
+        floor: float = 0.05,
+        correction: float = 0.5,
+        target_key: Key = 1,
+        *,
+        max_error: float | None = None,
+    ) -> None:
         _check_fractions(keep, floor)
+        if max_error is not None and not max_error > 0:
+            raise ValueError(f"max_error must be above 0, not {max_error}. An error is at most 1.42.")
+        self.max_error = max_error
         if not 0 <= correction <= 1:
             raise ValueError(f"correction must be between 0 and 1, not {correction}.")
         self.keep, self.floor, self.correction, self.target_key = keep, floor, correction, target_key
@@ -163,7 +177,9 @@ class ImportanceSampling(Algorithm):
         fresh = tables["fresh"].cpu()
         tables["errors"] = torch.where(fresh == _UNSEEN, tables["errors"], fresh)
         tables["fresh"] = torch.full_like(tables["fresh"], _UNSEEN)
-        probabilities = inclusion_probabilities(tables["errors"], self.keep, self.floor)
+        is_even = self.max_error is not None and tables["errors"].mean() > self.max_error
+        errors = torch.ones_like(fresh) if is_even else tables["errors"]
+        probabilities = inclusion_probabilities(errors, self.keep, self.floor)
         # Credit builds up round by round, so a sample comes at an even pace and not by the toss of a coin.
         batches = max(round(self.keep * len(fresh) / batch_size), 1)
         credit = tables["credit"] + probabilities
@@ -182,3 +198,13 @@ class ImportanceSampling(Algorithm):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore them."""
         self._tables, self._round, self._round_start = state["tables"], state["round"].tolist(), state["round_start"]
+
+
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the method for a few epochs over many samples. With more epochs, a model learns the hard ones anyway."""
+    has_plain_loss = "algorithms.LabelSmoothing" in settings  # its rule has tried the soft targets that both need
+    is_short = _FEWEST_EPOCHS <= (situation.epochs or 0) <= _MOST_EPOCHS and situation.samples >= _FEWEST_SAMPLES
+    if not (has_plain_loss and is_short and situation.can_choose_samples):
+        return []
+    reason = "After the first epoch, dwell on the samples that are not learnt yet, unless many labels seem wrong."
+    return [Advice(reason, {"algorithms.ImportanceSampling": {"max_error": 0.45}})]

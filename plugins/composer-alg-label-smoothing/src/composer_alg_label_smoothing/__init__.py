@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from composer_core.advice import Advice, Situation
 from composer_core.algorithm import Algorithm, Phase, Range
-from composer_core.batches import Key, get_field
+from composer_core.batches import Key, get_field, replace_field
 from composer_core.event import Event
 from composer_core.logger import Logger
 from composer_core.state import State
@@ -96,3 +99,31 @@ def _warn_of_strays(strays: Tensor, classes: int) -> None:
 def _check_smoothing(smoothing: float) -> None:
     if not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing must be between 0 and 1, not {smoothing}.")
+
+
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the method for a new classifier whose loss is the plain cross entropy."""
+    if situation.is_pretrained or situation.task != "multiclass":
+        return []
+    if "algorithms.LabelSmoothing" not in settings and not _has_plain_cross_entropy(situation):
+        return []
+    reason = "Smooth the labels. That raises the accuracy, and also the validation loss."
+    return [Advice(reason, {"algorithms.LabelSmoothing": {}})]
+
+
+def _has_plain_cross_entropy(situation: Situation) -> bool:
+    model: Any = situation.model
+    if not LabelSmoothing.applies_to(model, batch := situation.batch):
+        return False
+    logits, labels = situation.outputs_of(batch), get_field(batch, 1)
+    if not (isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 2):
+        return False
+    logits = 3 * torch.randn_like(logits)  # an untrained model's are so alike that most losses agree
+    try:
+        with torch.no_grad():
+            return all(
+                bool(torch.isclose(model.loss(logits, replace_field(batch, 1, one)), F.cross_entropy(logits, one)))
+                for one in (labels, smooth_labels(logits, labels))
+            )
+    except (RuntimeError, TypeError, ValueError, IndexError):  # it takes no soft targets, or returns several losses
+        return False

@@ -121,7 +121,8 @@ def _warn(why: str) -> None:
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise the method where a tenth of a batch or more is padding that the plan does not skip."""
-    mask = None if "algorithms.SequencePacking" in settings else padding_mask(situation.batch)
+    may_group = situation.can_choose_samples and "algorithms.SequencePacking" not in settings
+    mask = padding_mask(situation.batch) if may_group else None
     if mask is None or (padding := 1 - float(mask.count_nonzero()) / mask.numel()) < 0.1:
         return []
     reason = f"Batch texts of like length together: {padding:.0%} of a mixed batch is padding."

@@ -10,13 +10,14 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 _GRAM_STEPS = 3  # each step magnifies the Gram matrix's rounding errors by A^2, so it is formed anew after so many
 
 
-def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
+def orthogonalize(matrices: Tensor, steps: int, in_bf16: bool = False) -> Tensor:
     """Return ``steps`` Newton-Schulz iterations of ``(count, rows, columns)`` matrices, which it may overwrite."""
     x = matrices.to(torch.promote_types(matrices.dtype, torch.float32))
     x /= torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7
     _, rows, columns = x.shape
     at_once = _GRAM_STEPS if max(rows, columns) > 1.5 * min(rows, columns) else 1  # whichever multiplies less
-    if x.is_cuda and x.dtype is torch.float32 and torch.cuda.is_bf16_supported(including_emulation=False):
+    in_bf16 = torch.cuda.is_bf16_supported(including_emulation=False) if x.is_cuda else in_bf16
+    if in_bf16 and x.dtype is torch.float32:
         x, at_once = x.bfloat16(), 1  # on most CPUs it is emulated, and far slower than float32
     for done in range(0, steps, at_once):
         factor = _combined_factor(x.mT @ x if rows > columns else x @ x.mT, min(at_once, steps - done))

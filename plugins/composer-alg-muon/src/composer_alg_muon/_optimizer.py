@@ -57,6 +57,10 @@ class Muon(Optimizer):
         head_names: Patterns such as ``'*.fc.*'`` for the head and the embeddings, which AdamW trains. By default
             those are the last layer and what is named like an embedding.
         head_lr: AdamW's rate for those, if it is not ``adamw_lr``.
+        normuon_beta: With a value, each output's row of the update is divided by its running root mean square, which
+            decays at this rate (NorMuon; Li et al., 2025). The update keeps its norm.
+        cautious_decay: Decay only the elements that the update shrinks anyway (Chen et al., 2025).
+        ns_bf16: Run the iterations in bfloat16 on a CPU too. That is faster only with instructions for it.
     """
 
     takes_named_parameters = True
@@ -91,9 +95,13 @@ class Muon(Optimizer):
         adamw_weight_decay: float = 0.0,
         head_names: Sequence[str] | None = None,
         head_lr: float | None = None,
+        normuon_beta: float | None = None,
+        cautious_decay: bool = False,
+        ns_bf16: bool = False,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
         defaults |= {"weight_decay": weight_decay, "renormalize": renormalize, "adamw_weight_decay": adamw_weight_decay}
+        defaults |= {"normuon_beta": normuon_beta, "cautious_decay": cautious_decay, "ns_bf16": ns_bf16}
         adamw = {"adamw_lr": adamw_lr, "adamw_betas": tuple(adamw_betas), "adamw_eps": adamw_eps, "head_lr": head_lr}
         if isinstance(params, (Tensor, torch.nn.Module)):
             raise TypeError(f"Muon takes model.named_parameters(), and was given a {type(params).__name__}.")
@@ -153,15 +161,29 @@ class Muon(Optimizer):
         rows, columns = directions[0].shape[-2:]
         outputs, inputs = (columns, rows) if group["transposed"] else (rows, columns)
         matrices = torch.stack(directions)
-        updates = orthogonalize(matrices.flatten(0, -3), group["ns_steps"]).reshape(matrices.shape)
+        updates = orthogonalize(matrices.flatten(0, -3), group["ns_steps"], group.get("ns_bf16", False))
+        updates = updates.reshape(matrices.shape)
         rate = float(group["lr"])
         for weight, update in zip(weights, updates, strict=True):
+            if group.get("normuon_beta") is not None:  # an older checkpoint's groups lack the key
+                update = self._with_even_rows(update, weight, group)
             if group["renormalize"]:
                 _renormalize(weight, math.sqrt(outputs), stacked)
-            if group["weight_decay"]:
-                weight.mul_(1 - rate * group["weight_decay"])
             step = _sharded_like(update.reshape(weight.shape), weight)
+            if group["weight_decay"] and group.get("cautious_decay"):
+                weight.addcmul_(weight, step * weight >= 0, value=-rate * group["weight_decay"])
+            elif group["weight_decay"]:
+                weight.mul_(1 - rate * group["weight_decay"])
             weight.add_(step, alpha=-rate * math.sqrt(max(1.0, outputs / inputs)))
+
+    def _with_even_rows(self, update: Tensor, weight: Tensor, group: dict[str, Any]) -> Tensor:
+        update = update.to(torch.promote_types(update.dtype, torch.float32))
+        squares, state = update.square().mean(dim=-2 if group["transposed"] else -1, keepdim=True), self.state[weight]
+        running = state["row_squares"].to(squares) if "row_squares" in state else torch.zeros_like(squares)
+        state["row_squares"] = running.lerp(squares, 1 - group["normuon_beta"])
+        scales = state["row_squares"].clamp_min(1e-20).rsqrt()
+        before, after = (one.sum(dim=(-2, -1), keepdim=True) for one in (squares, squares * scales.square()))
+        return update * (scales * (before / after.clamp_min(1e-20)).sqrt())
 
     def _direction(self, weight: Tensor, group: dict[str, Any]) -> Tensor:
         gradient, state = weight.grad, self.state[weight]
@@ -225,6 +247,8 @@ def _check(settings: dict[str, Any]) -> None:
             raise ValueError(f"Muon's {name} must be zero or more, not {settings[name]!r}.")
     if not 0 <= settings["momentum"] < 1:
         raise ValueError(f"Muon's momentum lies in [0, 1), not {settings['momentum']!r}.")
+    if not 0 <= (settings.get("normuon_beta") or 0) < 1:
+        raise ValueError(f"Muon's normuon_beta lies in [0, 1), not {settings['normuon_beta']!r}.")
     if len(settings["adamw_betas"]) != 2 or not all(0 <= beta < 1 for beta in settings["adamw_betas"]):
         raise ValueError(f"Muon's adamw_betas are two numbers in [0, 1), not {settings['adamw_betas']!r}.")
     if not isinstance(settings["ns_steps"], int) or settings["ns_steps"] < 1:

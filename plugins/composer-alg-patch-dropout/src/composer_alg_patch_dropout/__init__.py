@@ -146,7 +146,7 @@ def _is_known(kind: type) -> bool:
 
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
-    """Advise the method where the plan trains the blocks of a vision transformer."""
-    if settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1) == 0 or _find(situation.model) is None:
+    """Advise the method where the plan unfreezes the blocks of a pretrained vision transformer."""
+    if settings.get("algorithms.GradualUnfreezing", {}).get("depth", 0) == 0 or _find(situation.model) is None:
         return []
     return [Advice("Train on half of each image's patches, at about half the cost.", {"algorithms.PatchDropout": {}})]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from composer_core.advice import Advice, Situation
 from composer_core.algorithm import Algorithm, Phase, Range
-from composer_core.batches import Key
+from composer_core.batches import Key, get_field, replace_field, select_rows, tensors_in
 from composer_core.event import Event
 from composer_core.logger import Logger, LogsChanges
 from composer_core.state import State
@@ -31,6 +32,8 @@ from composer_image_ops import (
 __all__ = ["ProgressiveResizing", "resize_batch"]
 
 _Change = Callable[[Tensor], Tensor]
+_STAGES = ((0.5, 0.4), (0.72, 0.7))  # a scale, and the share of the run until which it holds
+_FEWEST_UPDATES, _SMALLEST_MAP = 1500, 6  # in a short run, too few updates would see the full size
 
 
 def resize_batch(
@@ -205,3 +208,37 @@ def _check_stages(stages: Sequence[Sequence[float]]) -> None:
             "stages must be pairs of a width in pixels and a rising fraction of the run, such as "
             f"[(14, 0.4), (20, 0.7)], not {stages}."
         )
+
+
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
+    """Advise the method for a new convolutional classifier that takes any size, and whose last maps have room."""
+    is_long_enough = (situation.updates or 0) >= _FEWEST_UPDATES
+    if (
+        situation.is_pretrained
+        or situation.task != "multiclass"
+        or not (is_long_enough and has_images(situation.batch))
+    ):
+        return []
+    images = get_field(situation.batch, 0)
+    maps = [call.shape for call in situation.calls if isinstance(call.layer, torch.nn.Conv2d)]
+    if (
+        len(maps) < 4
+        or len([*tensors_in(situation.batch)]) != 2
+        or min(*maps[-1][2:], *images.shape[2:]) < _SMALLEST_MAP
+    ):
+        return []
+    stages = [[2 * round(images.shape[-1] * scale / 2), until] for scale, until in _STAGES]
+    if "algorithms.ProgressiveResizing" not in settings and not _takes_widths(situation, [one for one, _ in stages]):
+        return []
+    reason = f"Begin on images of {stages[0][0]} pixels, and grow them to {images.shape[-1]}."
+    return [Advice(reason, {"algorithms.ProgressiveResizing": {"stages": stages}}, length=1.15)]
+
+
+def _takes_widths(situation: Situation, widths: Sequence[float]) -> bool:
+    images, labels = tensors_in(few := select_rows(situation.batch, slice(2)))
+    try:
+        for width in widths:
+            situation.outputs_of(replace_field(few, 0, resize_batch(images, labels, width / images.shape[-1])[0]))
+    except (RuntimeError, ValueError, AssertionError):  # how torch, timm and torchvision refuse a size
+        return False
+    return True

@@ -19,7 +19,7 @@ from composer_core.state import State
 from composer_finetune._finding import Found, find_labelled
 from composer_finetune._loading import SampleLoader
 from composer_finetune._model import Pretrained
-from composer_finetune._planning import plan, recipe_of, seconds_of_forward
+from composer_finetune._planning import recipe_of, seconds_of_forward
 from composer_finetune._report import Outcome, sections_of, write_page
 from composer_finetune._run import Run, keep_best_model
 from composer_finetune._scoring import metrics_of, score
@@ -28,6 +28,7 @@ from composer_finetune._sources.opening import full_name, open_source
 from composer_finetune._splitting import prepare
 from composer_finetune._task import Task, infer_task
 from composer_recipes import Recipe
+from composer_recommend import ask_rules
 
 _IMBALANCE = 4  # the largest class over the smallest, from which the loss is weighted
 _TRIAL_SAMPLES = 16
@@ -119,7 +120,7 @@ class Job:
                 budget=budget,
                 time_forward=time_forward,
             )
-            advice = [*plan(situation), *self._for_the_labels()]
+            advice = [*ask_rules(situation), *self._for_the_labels()]
         if budget is not None:
             reason = f"Stop after {budget:g} s of training at the latest."
             if time_forward() > budget:

@@ -16,20 +16,22 @@ _STEP_OVER_FORWARD = 2.5
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise one epoch, or a few on little data, or as long as the budget lasts if that is less."""
-    rate = _RATE_OF_ADAPTERS if ADAPTERS in settings else _RATE_OF_WEIGHTS
+    has_adapters = ADAPTERS in settings or any(hasattr(part, "peft_config") for part in situation.model.modules())
+    rate = _RATE_OF_ADAPTERS if has_adapters else _RATE_OF_WEIGHTS
+    optimizing: dict[str, Any] = {
+        "optimizer.AdamW": {"lr": rate, "weight_decay": 0.0, "fused": True},
+        "scheduler.LinearWithWarmupScheduler": {"t_warmup": "0.02dur"},
+        "algorithms.GradientClipping": {"clipping_type": "norm", "clipping_threshold": 1.0},
+    }
+    if situation.batch_size:
+        return [Advice(f"AdamW at {rate:g}, with warm-up, linear decay and clipping.", optimizing)]
     batch_size = _BATCH_ON_A_CPU if situation.device == "cpu" else _BATCH
     batch_size //= 2 if situation.samples < _FEWEST_SAMPLES or situation.budget is not None else 1
     epochs = min(max(round(_FEWEST_SAMPLES / situation.samples), 1), _MOST_EPOCHS)
     duration, words = f"{epochs}ep", f"{epochs} epoch{'s' * (epochs > 1)}"
     if situation.budget is not None and situation.budget < epochs * _STEP_OVER_FORWARD * situation.time_forward():
         duration, words = f"{max(round(situation.budget), 1)}sec", "as long as the budget lasts"
-    optimizing = {
-        "optimizer.AdamW": {"lr": rate, "weight_decay": 0.0, "fused": True},
-        "scheduler.LinearWithWarmupScheduler": {"t_warmup": "0.02dur"},
-        "algorithms.GradientClipping": {"clipping_type": "norm", "clipping_threshold": 1.0},
-        "data.batch_size": batch_size,
-        "trainer.precision": "auto",
-    }
+    optimizing |= {"data.batch_size": batch_size, "trainer.precision": "auto"}
     timing = {"trainer.max_duration": duration, "trainer.eval_interval": "0.25dur", "trainer.save_interval": "0.05dur"}
     return [
         Advice(f"AdamW at {rate:g} in batches of {batch_size}, with warm-up, linear decay and clipping.", optimizing),

@@ -1,10 +1,10 @@
-"""Asking the installed rules how to train, and the rule for what every fine-tune needs."""
+"""The recipe that the rules' advice makes, and the rule for what every fine-tune needs."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,36 +13,14 @@ from torch import nn
 from composer_core.advice import Advice, Situation
 from composer_core.batches import tensors_in
 from composer_core.device import Device
-from composer_core.hooks import call_hook
 from composer_core.reproducibility import seed_context
 from composer_core.weights import eval_mode
 from composer_finetune import _language_rule
 from composer_recipes import Recipe
+from composer_recommend import settings_of
 
-_MOST_ROUNDS = 10
 _SECTIONS = ("trainer", "model", "data", "optimizer", "scheduler", "algorithms", "callbacks", "loggers")
 _RATE, _HIGHEST_RATE, _RATE_OVER_WEIGHTS = 2e-4, 1e-3, 0.04
-
-
-def plan(situation: Situation, given: Sequence[Advice] = ()) -> list[Advice]:
-    """Return what is ``given``, and what the rules advise once each has seen that and the others' advice."""
-    settings = settings_of(list(given))
-    for _ in range(_MOST_ROUNDS):
-        answers = call_hook("recommend", situation=situation, settings=settings)
-        advice = [*given, *(one for own in answers for one in own)]
-        before, settings = settings, settings_of(advice)
-        if settings == before:
-            return advice
-    raise RuntimeError(f"The installed rules keep changing their advice on {', '.join(settings)}.")
-
-
-def settings_of(advice: list[Advice]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for one in advice:
-        for key, value in one.settings.items():
-            if settings.setdefault(key, value) != value:
-                raise RuntimeError(f"Two installed rules disagree on {key}: {settings[key]!r} and {value!r}.")
-    return settings
 
 
 def recipe_of(model: dict[str, Any], data: dict[str, Any], seed: int, metric: str, advice: list[Advice]) -> Recipe:
@@ -87,17 +65,11 @@ def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]
     if not convolutions and 0 < depth < 1:  # the fewer blocks of a text model train, the more each has to change
         rate = min(_RATE / depth, _HIGHEST_RATE)
     batch_size = min(32, 2 ** max(int(math.log2(max(situation.samples / 20, 1))), 2))
-    advice = [
-        Advice(
-            f"AdamW at {rate:g} in batches of {batch_size}, with warm-up and linear decay, in the fastest precision.",
-            {
-                "optimizer.AdamW": {"lr": rate, "weight_decay": 0.01, "fused": True},
-                "scheduler.LinearWithWarmupScheduler": {"t_warmup": "0.1dur", "hold_until": "0.3dur"},
-                "data.batch_size": batch_size,
-                "trainer.precision": "auto",
-            },
-        )
-    ]
-    if convolutions > 1:
-        advice.append(Advice("Keep images channels-last, as convolutions prefer.", {"algorithms.ChannelsLast": {}}))
-    return advice
+    settings = {
+        "optimizer.AdamW": {"lr": rate, "weight_decay": 0.01, "fused": True},
+        "scheduler.LinearWithWarmupScheduler": {"t_warmup": "0.1dur", "hold_until": "0.3dur"},
+    }
+    if situation.batch_size:
+        return [Advice(f"AdamW at {rate:g}, as suits pretrained weights, with warm-up and linear decay.", settings)]
+    reason = f"AdamW at {rate:g} in batches of {batch_size}, with warm-up and linear decay, in the fastest precision."
+    return [Advice(reason, {**settings, "data.batch_size": batch_size, "trainer.precision": "auto"})]

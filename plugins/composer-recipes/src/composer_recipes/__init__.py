@@ -15,23 +15,27 @@ __all__ = [
     "bundled_recipes",
     "describe_inputs",
     "load_recipe",
+    "model_and_loader",
     "parse_setting",
     "resolve",
     "run",
     "scores_of",
+    "training_arguments",
 ]
 
 _NEED_TORCH = {
     "build_trainer": "_building",
     "describe_inputs": "_output",
+    "model_and_loader": "_building",
     "resolve": "_building",
     "run": "_running",
     "scores_of": "_running",
     "Summary": "_running",
+    "training_arguments": "_building",
 }
 
 if TYPE_CHECKING:
-    from composer_recipes._building import build_trainer, resolve
+    from composer_recipes._building import build_trainer, model_and_loader, resolve, training_arguments
     from composer_recipes._output import describe_inputs
     from composer_recipes._running import Summary, run, scores_of
 else:

@@ -56,22 +56,43 @@ def build_trainer(recipe: Recipe, *, callbacks: Sequence[Callback] = (), **train
     join_ranks(arguments)
     # One seed for every rank, so that all build the same model and the same split of the data.
     reproducibility.seed_all(arguments["seed"])
-    ((make_model, model_table),) = _each(recipe, "model")
-    model = make_model(**model_table)
+    model = _model(recipe)
+    built = _around(recipe, model)
+    has_code = any(is_factory(name) for section in KINDS for name in recipe.tables[section])
+    built["callbacks"] = [*([OwnModules(recipe)] if has_code else []), *built["callbacks"], *callbacks]
+    built |= {"model": model, **_dataloaders(*_each(recipe, "data")[0], given=arguments)}
+    return Component(recipe, "trainer", "", Trainer)(**(built | arguments))
+
+
+def model_and_loader(recipe: Recipe) -> tuple[Any, Any]:
+    """Build only the recipe's model and training data."""
+    recipe = resolve(recipe)
+    return _model(recipe), _dataloaders(*_each(recipe, "data")[0], given=["eval_dataloader"])["train_dataloader"]
+
+
+def training_arguments(recipe: Recipe, model: Any) -> dict[str, Any]:
+    """Return the Trainer's arguments for a model of your own, from all but the recipe's model and data."""
+    tables = {section: {one.name: _checked(one, own) for one, own in _each(recipe, section)} for section in KINDS}
+    trainer = Component(recipe, "trainer", "", Trainer).arguments(recipe.tables["trainer"], _FROM_OTHER_TABLES)
+    built = _around(replace(recipe, tables=tables), model)
+    return {name: value for name, value in built.items() if value} | trainer
+
+
+def _model(recipe: Recipe) -> Any:
+    ((make, table),) = _each(recipe, "model")
+    model = make(**table)
     if hasattr(model, "input_statistics"):  # loaders then take these in place of their defaults
         model.sets_input_statistics = True
+    return model
+
+
+def _around(recipe: Recipe, model: Any) -> dict[str, Any]:
     optimizers = [_optimizer(make, table, model) for make, table in _each(recipe, "optimizer")]
-    has_code = any(is_factory(name) for section in KINDS for name in recipe.tables[section])
-    built = {
-        "model": model,
+    return {
         "optimizers": optimizers or None,
         "schedulers": [_scheduler(make, table, optimizers) for make, table in _each(recipe, "scheduler")] or None,
-        "algorithms": _build_all(recipe, "algorithms"),
-        "callbacks": [*([OwnModules(recipe)] if has_code else []), *_build_all(recipe, "callbacks"), *callbacks],
-        "loggers": _build_all(recipe, "loggers"),
-        **_dataloaders(*_each(recipe, "data")[0], given=arguments),
+        **{section: _build_all(recipe, section) for section in ("algorithms", "callbacks", "loggers")},
     }
-    return Component(recipe, "trainer", "", Trainer)(**(built | arguments))
 
 
 def join_ranks(trainer_arguments: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from composer_recipes import Recipe
 _RATE_FACTOR = 4  # how far the rate may move, for an optimizer that declares nothing
 
 
-def declared_space(recipe: Recipe, model: torch.nn.Module, batch: Any) -> dict[str, Any]:
+def declared_space(recipe: Recipe, model: torch.nn.Module, batch: Any, plan: Any = None) -> dict[str, Any]:
     """Return the options of each section by name, and the plugins that had to be left out, with the reason."""
     space: dict[str, Any] = {"optimizer": {}, "algorithms": {}, "broken": {}}
     for section, kind in (("optimizer", "optim"), ("algorithms", "algorithms")):
@@ -27,6 +27,8 @@ def declared_space(recipe: Recipe, model: torch.nn.Module, batch: Any) -> dict[s
                     space[section][entry.name] = _option(made, None, is_optimizer=section == "optimizer")
             except Exception as error:  # one plugin's fault must not end the search
                 space["broken"][entry.name] = f"{type(error).__name__}: {error}"
+        for name, table in (plan[section] if plan else {}).items():
+            space[section].setdefault(name, _option(_own_class(kind, name), table, is_optimizer=section == "optimizer"))
     return space
 
 

@@ -9,6 +9,7 @@ from composer_core.state import State
 from composer_recipes import Recipe, Summary, build_trainer, resolve, scores_of
 from composer_tune._declarations import declared_space
 from composer_tune._observer import Observer, Stop
+from composer_tune._planned import batch_size_of, plan_of
 from composer_tune._validation import with_validation
 
 _LESS_IS_BETTER = ("loss", "entropy", "perplexity", "error")
@@ -35,7 +36,12 @@ def describe(recipe: dict[str, Any], holdout: float) -> dict[str, Any]:
     given = _read(recipe)
     observer, bare = Observer(batches=1), _prepared(given, holdout).override({"algorithms": {}})
     state = _fit(bare, observer, eval_subset_num_batches=0)
-    return declared_space(given, state.model, observer.first_batch)
+    try:
+        plan, broken = plan_of(_prepared(given, holdout)), {}
+    except Exception as error:  # one rule's fault must not end the search
+        plan, broken = None, {"the recommended plan": f"{type(error).__name__}: {error}"}
+    space = declared_space(given, state.model, observer.first_batch, plan)
+    return space | {"plan": plan, "batch_size": batch_size_of(given), "broken": space["broken"] | broken}
 
 
 def train(recipe: dict[str, Any], seed: int, holdout: float | None, allowance: float, **watch: Any) -> dict[str, Any]:

@@ -115,31 +115,37 @@ class Search:
     def _plan(self) -> Iterator[tuple[Point, bool]]:
         """Yield each point to run, and whether it may be pruned."""
         opening = self._space.with_time_savers(self._space.origin) | {"length": _OPENING_LENGTH}
-        for optimizer in list(self._space.optimizers()) or [{}]:
-            if self._name_of(point := opening | {"optimizer": optimizer}) is None:
+        others = [opening | {"optimizer": optimizer} for optimizer in list(self._space.optimizers()) or [{}]]
+        for point in [*self._space.planned(), *others]:
+            if self._name_of(point) is None:
                 yield point, True
         while True:
             leader = min(self._candidates(), key=lambda one: one.cost)
             if owed := self._unverified(leader) or self._refitted(leader):
                 yield owed, False
-            elif new := next((one for one in self._near(leader, opening) if self._name_of(one) is None), None):
+            elif new := next((one for one in self._near(leader) if self._name_of(one) is None), None):
                 yield new, True
             else:
                 return
 
-    def _near(self, leader: Candidate, opening: Point) -> Iterator[Point]:
-        """First ask whether each method of the opening earns its place, then explore."""
-        points = self._study.points.values()
-        untested = [name for name in opening["algorithms"] if name in leader.point["algorithms"]]
+    def _near(self, leader: Candidate) -> Iterator[Point]:
+        """First ask whether each added method earns its place, and try other rates and batch sizes. Then explore."""
+        points = list(self._study.points.values())
+        added = [name for name in leader.point["algorithms"] if name not in self._space.origin["algorithms"]]
         untested = [
             name
-            for name in untested
-            if all(name in point["algorithms"] for point in points if point != self._space.origin)
+            for name in added
+            if not any(name in point["algorithms"] and dropping(point, name) in points for point in points)
         ]
         costs = {one.name: one.cost for one in self._candidates()}
         history = [(point, costs.get(name, max(costs.values()))) for name, point in self._study.points.items()]
         dropped = (dropping(leader.point, name) for name in untested)
-        return itertools.chain(dropped, neighbours(self._space, leader.point, history))
+        return itertools.chain(dropped, self._rescaled(leader), neighbours(self._space, leader.point, history))
+
+    def _rescaled(self, leader: Candidate) -> Iterator[Point]:
+        """Each optimizer, rate and batch size is tried once, whatever the methods beside it."""
+        tried = [(point["optimizer"], point.get("batch")) for point in self._study.points.values()]
+        return (one for one in self._space.rescaled(leader.point) if (one["optimizer"], one.get("batch")) not in tried)
 
     def _unverified(self, leader: Candidate) -> Point | None:
         """The best of many noisy runs is probably lucky, so it runs again before anything is built on it."""

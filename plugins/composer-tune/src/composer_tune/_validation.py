@@ -25,7 +25,7 @@ def with_validation(recipe: Recipe, holdout: float) -> Recipe:
     # Both parts are built from the training call's arguments, since any other may choose other data.
     shared = {key: value for key, value in table.items() if key not in ("train", "test", "eval_split")}
     arguments = shared | table.get("train", {})
-    if _has_unused_holdout(_builder(name), arguments):
+    if _has_unused_holdout(data_builder(name), arguments):
         arguments.pop("split", None)
     else:
         name, arguments = f"{__name__}:carve", {"builder": name, "arguments": arguments}
@@ -36,7 +36,7 @@ def carve(split: str, builder: str, arguments: dict[str, Any], holdout: float) -
     """A data builder whose splits are two fixed parts of another's training split."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a builder that draws its samples must draw the same for both parts
-        spec = copy.copy(ensure_data_spec(_builder(builder)(**{"split": "train", **arguments})))
+        spec = copy.copy(ensure_data_spec(data_builder(builder)(**{"split": "train", **arguments})))
         spec.dataloader = _part_of(spec.dataloader, holdout, split == "train", builder)
     kept = 1 - holdout if split == "train" else holdout
     spec.num_samples, spec.num_tokens = None, spec.num_tokens and round(spec.num_tokens * kept)
@@ -65,7 +65,7 @@ def _part_of(loader: Any, holdout: float, training: bool, builder: str) -> Any:
     )
 
 
-def _builder(name: str) -> Callable[..., Any]:
+def data_builder(name: str) -> Callable[..., Any]:
     return import_object(name) if ":" in name else discovery.find("datasets", name)
 
 

@@ -21,12 +21,13 @@ from composer_finetune._language.reading import Layout, find_layout
 from composer_finetune._language.run import LanguageRun, keep_best_model, pattern_of
 from composer_finetune._language.tokenizing import Tokenizing
 from composer_finetune._language_rule import ADAPTERS
-from composer_finetune._planning import plan, recipe_of, seconds_of_forward
+from composer_finetune._planning import recipe_of, seconds_of_forward
 from composer_finetune._report import Outcome, write_page
 from composer_finetune._sources.from_transformers import quiet
 from composer_finetune._sources.opening import full_name
 from composer_models_nlp import create_language_model
 from composer_recipes import Recipe
+from composer_recommend import ask_rules
 
 _TRIAL_SAMPLES, _SHOWN_ANSWERS = 4, 4
 _TOKENS_AT_ONCE = 2048  # of a microbatch
@@ -86,7 +87,7 @@ class LanguageJob:
                 time_forward=time_forward,
             )
             own = [self._what_trains(model, chosen.fastest_precision() == "amp_bf16"), *self._microbatches()]
-            return plan(situation, own)
+            return ask_rules(situation, own)
 
     def _what_trains(self, model: Any, has_bf16: bool) -> Advice:
         if self.full:
