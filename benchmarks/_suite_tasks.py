@@ -72,7 +72,7 @@ TASKS = {
         networks.gpt2,
         "tokens",
         _TEXT | {"lr": 0.006, "epochs": 0.07},
-        {"lr": 0.01, "muon_lr": 0.022, "warm_up": 0.03, "epochs": 0.048},
+        {"lr": 0.01, "muon_lr": 0.022, "warm_up": 0.03, "epochs": 0.046},
     ),
     "cifar": Task(
         "CIFAR-10, ResNet-8",
@@ -89,7 +89,7 @@ TASKS = {
         networks.ViT,
         "class",
         {"lr": 2e-3, "epochs": 3},
-        {"muon_lr": 0.01, "epochs": 2},
+        {"muon_lr": 0.01, "epochs": 1.2},
         is_held_back=True,
     ),
     "unet": Task(
@@ -114,8 +114,8 @@ TASKS = {
         data.shakespeare,
         networks.llama,
         "tokens",
-        _TEXT | {"epochs": 0.06},
-        {"muon_lr": 0.022, "warm_up": 0.03, "epochs": 0.042},
+        _TEXT | {"lr": 0.00225, "std": 0.04, "epochs": 0.06},
+        {"muon_lr": 0.022, "warm_up": 0.03, "epochs": 0.037},
         is_held_back=True,
     ),
 }

@@ -33,7 +33,7 @@ ADAMW = {
 }
 MUON = {"lr": 5e-3, "muon_lr": 0.022, "momentum": 0.9, "ns_steps": 3, "warm_up": 15, "embedding_std": 0.05}
 SETTINGS = {
-    "composer": {"steps": 525},  # the recipe's own 600 end well below the target
+    "composer": {"steps": None},  # the recipe's own
     "plain": ADAMW,
     "plain muon": {**ADAMW, **MUON, "steps": 475},
 }
@@ -59,6 +59,8 @@ ABLATIONS = {
     },
     "without_wide_init": {f"{MODEL}.embedding_std": 0.02, f"{MODEL}.model_config.initializer_range": 0.02},
     "without_bf16": {"trainer.precision": "fp32"},
+    "without_modern_transformer": {"algorithms.ModernTransformer": None},
+    "without_matmul_attention": {"algorithms.MatmulAttention": None},
     "without_hold": {"scheduler.LinearWithWarmupScheduler.hold_until": None},
 }
 

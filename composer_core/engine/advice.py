@@ -79,7 +79,13 @@ class Situation:
     def outputs_of(self, batch: Any) -> Any:
         """Return the model's outputs for a batch, in eval mode, leaving the model and the random state as they are."""
         with torch.no_grad(), seed_context(), eval_mode(self.model):
-            return self.model(copy_containers(batch))
+            try:
+                return self.model(copy_containers(batch))
+            except RuntimeError as error:
+                if "require grad" not in str(error):
+                    raise
+            with torch.enable_grad():  # its forward pass differentiates, as a physics-informed network's does
+                return self.model(copy_containers(batch))
 
     @functools.cached_property
     def calls(self) -> list[LayerCall]:

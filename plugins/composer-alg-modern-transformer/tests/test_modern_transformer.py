@@ -79,6 +79,14 @@ def test_recomputed_blocks_are_refused_with_a_cure_that_works():
     assert task.fit(algorithms=[ModernTransformer(rotary=False, value_residual=False)]).state.loss.isfinite()
 
 
+def test_saving_for_transformers_warns_and_the_cure_works(tmp_path):
+    apply_modern_transformer(model := gpt2().eval())
+    with pytest.warns(UserWarning, match="apply_modern_transformer on the loaded model"):
+        model.save_pretrained(tmp_path)
+    apply_modern_transformer(loaded := transformers.GPT2LMHeadModel.from_pretrained(tmp_path))
+    torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
+
+
 def test_another_model_gets_a_warning():
     with pytest.warns(NoEffectWarning):
         apply_modern_transformer(torch.nn.Sequential(torch.nn.Linear(2, 2)))

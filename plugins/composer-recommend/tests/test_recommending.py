@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 import composer
 from composer import Trainer
 from composer.models import ComposerClassifier, HuggingFaceModel
-from composer_recipes import load_recipe
+from composer_recipes import load_recipe, model_and_loader
+from composer_recommend import recommend_recipe
 from composer_recommend._command import main
 
 
@@ -49,6 +50,14 @@ def gpt2():
 
 def texts():
     return DataLoader([{"input_ids": ids, "labels": ids} for ids in torch.randint(20, (64, 16))], 16)
+
+
+def padded_texts():
+    def collate(rows):
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.where(ids > 0, -100)}
+
+    return DataLoader([torch.randint(1, 20, (4 + at % 12,)) for at in range(64)], 16, collate_fn=collate)
 
 
 def methods_of(plan):
@@ -112,11 +121,22 @@ CASES = {
     ),
     "a list": (convnet, lambda: list(images()), FOR_IMAGES - {"BatchMerging"}),
     "many samples": (convnet, lambda: images(20_480), FOR_IMAGES | {"ImportanceSampling"}),
+    "view in the loss": (
+        lambda: convnet(nn.Conv2d(16, 4, 1), loss_fn=lambda maps, _: maps.view(-1).square().mean()),
+        images,
+        {"Muon", "BatchMerging", "ProgressiveResizing"},
+    ),
+    "sparse": (
+        lambda: classifier(nn.EmbeddingBag(9, 4, sparse=True), nn.Linear(4, 2)),
+        lambda: [(torch.randint(9, (8, 3)), torch.arange(8) % 2)] * 8,
+        {"Adagrad"},
+    ),
+    "padded": (gpt2, padded_texts, {"Muon", "ModernTransformer", "BatchMerging", "LengthGrouping"}),
     "gpt2": (gpt2, texts, {"Muon", "ModernTransformer", "BatchMerging"}),
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*[Ss]parse")
 @pytest.mark.parametrize(("make", "data", "expected"), CASES.values(), ids=CASES)
 def test_a_plan_holds_what_the_model_and_data_can_take_and_trains(make, data, expected):
     model, loader = make(), data()
@@ -138,6 +158,36 @@ def test_trained_weights_are_recognised_and_get_no_method_for_new_ones():
     assert "A pretrained model" in str(plan := composer.recommend(model, loader, "20ep"))
     assert "Muon" not in methods_of(plan)
     assert "Muon" in methods_of(composer.recommend(model, loader, "20ep", pretrained=False))
+
+
+def test_a_transformer_that_has_trained_at_all_is_not_rebuilt():
+    fit(model := gpt2(), texts(), {"optimizers": torch.optim.AdamW(model.parameters(), 1e-4), "max_duration": "2ba"})
+    assert "ModernTransformer" not in methods_of(composer.recommend(model, texts(), "300ba"))
+
+
+def test_a_new_head_on_a_frozen_network_gets_the_rate_of_new_layers():
+    model = mlp()
+    model.module[:-1].requires_grad_(False)
+    assert composer.recommend(model, sectors(), "1ep", pretrained=True).settings["optimizer.AdamW"]["lr"] == 2e-3
+
+
+def test_a_stream_of_unknown_length_trains_for_its_epochs():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(sectors(32).dataset)
+
+    model, loader = mlp(), DataLoader(Stream(), 8)
+    assert fit(model, loader, composer.recommend(model, loader, "3ep")).state.timestamp.sample == 96
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "batches"), [("train_subset_num_batches", 2, 4), ("scale_schedule_ratio", 0.5, None)]
+)
+def test_what_shortens_a_recipe_shortens_its_plan(key, value, batches):
+    recipe = load_recipe("sample_sgd").override({"trainer.max_duration": "2ep", f"trainer.{key}": value})
+    planned, _ = recommend_recipe(recipe)
+    assert planned.get("trainer.max_duration") == f"{batches or len(model_and_loader(recipe)[1])}ba"
+    assert planned.get("trainer.scale_schedule_ratio") is None
 
 
 def test_a_pretrained_network_trains_its_upper_half_and_keeps_a_users_own_freezing():

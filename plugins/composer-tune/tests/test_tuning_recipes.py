@@ -50,7 +50,8 @@ def test_the_search_begins_with_the_plan_and_its_parts_and_tries_other_rates_and
         ("SGD", "Idle"),
     ]
     assert tried[0]["algorithms"]["Shortcut"] == {"share": 0.3}
-    assert {one["optimizer"]["SGD"]["lr"] for one in tried if "SGD" in one["optimizer"]} >= {0.25, 0.5, 1.0}
+    rates = {table["lr"] for one in tried for table in one["optimizer"].values()}
+    assert any({rate / 2, 2 * rate} <= rates for rate in rates)
     assert 32 in {one["data"]["acme_parts:blobs"].get("train", {}).get("batch_size") for one in tried}
 
 

@@ -70,17 +70,19 @@ def _images_channels_last(tensor: Tensor) -> Tensor:
 
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise the method for a convolutional network that can take it, as one that flattens with ``view`` cannot."""
-    if len(_filters(situation.model)) < 2:
+    if len(filters := _filters(situation.model)) < 2:
         return []
     if "algorithms.ChannelsLast" not in settings:  # or it passed in the last round
-        filters = _filters(situation.model)
         own = [tensor.data for tensor in filters]
         try:
             for tensor in filters:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
-            situation.outputs_of(map_tensors(_images_channels_last, situation.batch))
-        except RuntimeError:
-            return []
+            model: Any = situation.model
+            batch = map_tensors(_images_channels_last, situation.batch)
+            model.loss(situation.outputs_of(batch), batch)
+        except Exception as error:  # any other is from a loss that needs the outputs of training mode
+            if isinstance(error, RuntimeError) and any(word in str(error) for word in ("view", "contiguous")):
+                return []
         finally:
             for tensor, data in zip(filters, own, strict=True):
                 tensor.data = data

@@ -53,7 +53,7 @@ class _Counter(TorchFunctionMode):
 
 
 def _fused(layer: nn.Module) -> nn.GELU | None:
-    if "gelu" not in type(layer).__name__.lower() or layer.state_dict() or next(layer.children(), None):
+    if "gelu" not in type(layer).__name__.lower() or layer.state_dict() or [*layer.children()]:
         return None
     probe = torch.linspace(-30, 30, 1200, dtype=torch.float64, device="cpu")  # far enough to show a clipped one
     with _Counter() as counter:

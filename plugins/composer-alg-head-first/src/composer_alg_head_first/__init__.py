@@ -156,7 +156,8 @@ def _head_loss(model: Any, batch: Any, key: Key, outputs: Any, head_outputs: Ten
 def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise the method before unfreezing. For an embedding model it may be all that is needed."""
     unfreezes = "algorithms.GradualUnfreezing" in settings
-    if not (unfreezes and HeadFirst.applies_to(situation.model, situation.batch)):
+    has_labels = not isinstance(situation.batch, Mapping) or "labels" in situation.batch
+    if not (unfreezes and has_labels and HeadFirst.applies_to(situation.model, situation.batch)):
         return []
     reason = "Solve for the new head first, on the features as they are."
     if situation.is_embedding_model and situation.budget is None:

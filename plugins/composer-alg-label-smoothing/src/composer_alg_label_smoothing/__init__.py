@@ -125,5 +125,5 @@ def _has_plain_cross_entropy(situation: Situation) -> bool:
                 bool(torch.isclose(model.loss(logits, replace_field(batch, 1, one)), F.cross_entropy(logits, one)))
                 for one in (labels, smooth_labels(logits, labels))
             )
-    except (RuntimeError, TypeError, ValueError, IndexError):  # it takes no soft targets, or returns several losses
+    except Exception:  # it takes no soft targets, or returns several losses
         return False

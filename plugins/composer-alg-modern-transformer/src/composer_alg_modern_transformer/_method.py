@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +57,19 @@ def apply_modern_transformer(
             activations = {layer.act for layer in stack.modules() if hasattr(layer, "c_fc") and hasattr(layer, "act")}
             replace_module_classes(stack, {nn.Module: lambda one, _: SquaredReLU() if one in activations else None})  # noqa: B023
         setattr(stack, _MARK, True)
+    for part in model.modules() if found else ():
+        if hasattr(type(part), "save_pretrained"):
+            vars(part)["save_pretrained"] = functools.partial(_save_with_a_warning, part)
+
+
+def _save_with_a_warning(model: Any, *args: Any, **kwargs: Any) -> Any:
+    warnings.warn(
+        "ModernTransformer changed this model, and from_pretrained will not repeat that. Call "
+        "composer.functional.apply_modern_transformer on the loaded model, with the same arguments, or its outputs "
+        "will be wrong.",
+        stacklevel=2,
+    )
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 def stacks(model: nn.Module) -> Iterator[tuple[Any, list[Any]]]:
@@ -99,6 +114,7 @@ class ModernTransformer(Algorithm):
     events = (Event.INIT,)
     phase = Phase.SURGERY
     runs_after = ("Alibi", "Factorize", "GatedLinearUnits")
+    conflicts = {"SequencePacking": "the rotation needs the positions of the padded rows"}
 
     def __init__(
         self, rotary: bool = True, qk_norm: bool = True, squared_relu: bool = True, value_residual: bool = True

@@ -99,7 +99,7 @@ class Muon(Optimizer):
         cautious_decay: bool = False,
         ns_bf16: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
+        defaults: dict[str, Any] = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
         defaults |= {"weight_decay": weight_decay, "renormalize": renormalize, "adamw_weight_decay": adamw_weight_decay}
         defaults |= {"normuon_beta": normuon_beta, "cautious_decay": cautious_decay, "ns_bf16": ns_bf16}
         adamw = {"adamw_lr": adamw_lr, "adamw_betas": tuple(adamw_betas), "adamw_eps": adamw_eps, "head_lr": head_lr}

@@ -44,7 +44,7 @@ def _is_dense(model: nn.Module) -> bool:
     return not has_sparse_layer and not any(parameter.is_complex() for parameter in model.parameters())
 
 
-def _batches_to_merge(situation: Situation, working: list[LayerCall], hidden: set[Tensor]) -> int | None:
+def _batches_to_merge(situation: Situation, working: list[LayerCall], hidden: set[nn.Parameter]) -> int | None:
     """Return how many batches make the passes as dear as the iterations, or ``None`` if the run cannot have so many."""
     updates, work = situation.updates or 0, 3 * sum(call.multiply_adds for call in working)
     needed = max(round(sum(map(_iteration_cost, hidden)) / work), 1)
@@ -60,7 +60,7 @@ def _sides(weight: Tensor) -> list[int]:
     return sorted((len(weight), weight.numel() // len(weight)))
 
 
-def _width(hidden: set[Tensor]) -> int:
+def _width(hidden: set[nn.Parameter]) -> int:
     return max(_sides(weight)[0] for weight in hidden)
 
 
@@ -69,7 +69,7 @@ def _iteration_cost(weight: Tensor) -> int:
     return min(_NS_STEPS * (2 * long + short), 2 * long + (4 * _NS_STEPS - 3) * short) * short**2
 
 
-def _rates(situation: Situation, working: list[LayerCall], hidden: set[Tensor], factor: int) -> dict[str, Any]:
+def _rates(situation: Situation, working: list[LayerCall], hidden: set[nn.Parameter], factor: int) -> dict[str, Any]:
     """Each step moves a matrix equally far, so a long run takes shorter ones, and a larger batch longer ones."""
     pace = min((1000 / (situation.updates or 1)) ** 0.3, 1.1) * math.sqrt(factor)
     normalised = {one.layer for one, after in itertools.pairwise(situation.calls) if isinstance(after.layer, _NORMS)}

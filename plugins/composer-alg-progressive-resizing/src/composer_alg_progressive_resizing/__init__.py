@@ -239,6 +239,6 @@ def _takes_widths(situation: Situation, widths: Sequence[float]) -> bool:
     try:
         for width in widths:
             situation.outputs_of(replace_field(few, 0, resize_batch(images, labels, width / images.shape[-1])[0]))
-    except (RuntimeError, ValueError, AssertionError):  # how torch, timm and torchvision refuse a size
+    except Exception:  # models refuse a size in many ways
         return False
     return True

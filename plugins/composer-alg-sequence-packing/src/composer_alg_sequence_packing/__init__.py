@@ -122,9 +122,10 @@ def _packing(model: nn.Module, stacks: list[Stack], batch: Any) -> Iterator[None
         yield
 
 
-def recommend(situation: Situation) -> list[Advice]:
+def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]:
     """Advise the method for a language model whose batches have padding."""
-    if situation.task != "language" or not SequencePacking.applies_to(situation.model, situation.batch):
+    may_pack = situation.task == "language" and "algorithms.ModernTransformer" not in settings
+    if not may_pack or not SequencePacking.applies_to(situation.model, situation.batch):
         return []
     padding = 1 - float(situation.batch["attention_mask"].float().mean())
     return [Advice(f"Skip the padding, which is {padding:.0%} of a batch.", {"algorithms.SequencePacking": {}})]

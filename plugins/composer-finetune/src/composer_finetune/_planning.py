@@ -59,6 +59,8 @@ def recommend(situation: Situation, settings: Mapping[str, Any]) -> list[Advice]
         return []
     if situation.task == "language":
         return _language_rule.recommend(situation, settings)
+    if situation.batch_size and not all(one.requires_grad for one in situation.model.parameters()):
+        return []  # what the user left to train may be new layers alone, which need a higher rate
     convolutions = sum(isinstance(layer, nn.Conv2d) for layer in situation.model.modules())
     depth = settings.get("algorithms.GradualUnfreezing", {}).get("depth", 1)
     rate = float(f"{_rate(situation.model) / (2 if depth == 1 else 1):.1g}")

@@ -92,23 +92,24 @@ def advise(model: Any, loader: Any, max_duration: TimeLike, pretrained: bool | N
         )
 
 
-def _advice(situation: Situation, spec: DataSpec, duration: Time[Any], device: Device) -> list[Advice]:
+def _advice(situation: Situation, spec: DataSpec, duration: Time, device: Device) -> list[Advice]:
     advice = [one for one in ask_rules(situation) if all(key.partition(".")[0] in SECTIONS for key in one.settings)]
-    advice += fill_in(situation, settings_of(advice), spec, device)
+    has_known_end = duration.unit is not TimeUnit.EPOCH or bool(situation.samples)
+    advice += fill_in(situation, settings_of(advice), spec, device, has_known_end)
     advice.sort(key=lambda one: not any(key.startswith("optimizer") for key in one.settings))
     if "trainer.max_duration" not in settings_of(advice):
         advice.append(_duration(situation, duration, max(math.prod(one.length for one in advice), _SHORTEST)))
     return [Advice(_summary(situation), {}), *advice]
 
 
-def _duration(situation: Situation, duration: Time[Any], share: float) -> Advice:
+def _duration(situation: Situation, duration: Time, share: float) -> Advice:
     if share == 1 or (duration.unit is TimeUnit.EPOCH and not situation.samples):
         reason = "Train as long as you asked: nothing is known to shorten this run."
         return Advice(reason, {"trainer.max_duration": str(duration)})
     # Samples can count a part of an epoch, and mean the same when a method changes the size of the batches.
     if duration.unit is TimeUnit.EPOCH:
         duration = Time(duration.value * situation.samples, TimeUnit.SAMPLE)
-    elif duration.unit is TimeUnit.BATCH and situation.can_choose_samples:
+    elif duration.unit is TimeUnit.BATCH and situation.can_choose_samples and situation.batch_size:
         duration = Time(duration.value * situation.batch_size, TimeUnit.SAMPLE)
     shorter = Time(math.ceil(round(share * duration.value, 6)), duration.unit)
     return Advice(f"Train for {share:.0%} of what you asked for.", {"trainer.max_duration": str(shorter)})

@@ -84,7 +84,7 @@ def find_learning_rate(
     chosen, rates = get_device(device), [lowest * (highest / lowest) ** (at / (steps - 1)) for at in range(steps)]
     losses: list[float] = []
     with seed_context(0), torch.enable_grad():
-        trial = chosen.module_to_device(copy.deepcopy(model))
+        trial = chosen.module_to_device(_copy_of(model))
         trial.train() if not any(layer.training for layer in trial.modules()) else None
         stepper = optimizer(trial) if optimizer else torch.optim.AdamW(trial.parameters(), betas=(0.9, 0.99))
         ratios = [group["lr"] / stepper.param_groups[0]["lr"] for group in stepper.param_groups]
@@ -101,6 +101,12 @@ def find_learning_rate(
     if not losses:
         raise ValueError("The loss is not finite before any step. Check the data and the model's loss.")
     return RangeTest(rates[: len(losses)], losses)
+
+
+def _copy_of(model: ComposerModel) -> ComposerModel:
+    """A layer may keep a tensor of its last forward pass, which torch refuses to copy with its history."""
+    kept = [one for layer in model.modules() for one in vars(layer).values() if isinstance(one, Tensor)]
+    return copy.deepcopy(model, {id(one): one.detach().clone() for one in kept if not one.is_leaf})
 
 
 def _loss(model: ComposerModel, batch: Any) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,9 +23,7 @@ _LAYERS_LOOKED_AT, _LARGEST_SIDE, _SMALLEST_SIDE = 5, 256, 16
 _TRAINED_OVER_RANDOM = 1.25
 
 
-def examine(
-    model: nn.Module, spec: DataSpec, duration: Time[Any], device: Device, pretrained: bool | None
-) -> Situation:
+def examine(model: nn.Module, spec: DataSpec, duration: Time, device: Device, pretrained: bool | None) -> Situation:
     """Return the situation of a run whose loader and duration the user chose."""
     batch = map_tensors(lambda tensor: tensor.to(next(model.parameters()).device), next(some_batches(spec)))
     batch_size, tokens = spec.count(batch)
@@ -65,7 +63,7 @@ def task_of(batch: Any) -> str:
     is_named = isinstance(batch, Mapping) and "labels" in batch
     inputs, labels, *_ = (*tensors_in(batch), None, None)
     labels = batch["labels"] if is_named else labels
-    if not (isinstance(inputs, Tensor) and isinstance(labels, Tensor)):
+    if not (isinstance(inputs, Tensor) and isinstance(labels, Tensor)) or inputs.ndim < 2:
         return "other"
     if labels.is_floating_point():
         if labels.ndim > 2:
@@ -78,9 +76,12 @@ def task_of(batch: Any) -> str:
 
 
 @torch.no_grad()
-def looks_trained(model: nn.Module) -> bool:
+def looks_trained(model: nn.Module, *, frozen_too: bool = True) -> bool:
     """Whether the weights have structure. A random matrix's largest singular value is known (Bai and Yin, 1988)."""
-    weights = [one.flatten(1) for one in model.parameters() if one.ndim > 1 and not one.is_meta]
+    counted = {one for one in model.parameters() if not one.is_meta and (frozen_too or one.requires_grad)}
+    if any(one in counted and one.min() < one.max() for one in _constant_at_first(model)):
+        return True
+    weights = [one.flatten(1) for one in model.parameters() if one in counted and one.ndim > 1 and not one.is_complex()]
     weights = [one for one in weights if min(one.shape) >= _SMALLEST_SIDE]
     ratios = []
     for weight in sorted(weights, key=torch.numel)[len(weights) // 2 :: max(len(weights) // 2 // _LAYERS_LOOKED_AT, 1)]:
@@ -89,6 +90,14 @@ def looks_trained(model: nn.Module) -> bool:
         if spread := float(part.std()):
             ratios.append(_largest_singular_value(part) / (spread * sum(map(math.sqrt, part.shape))))
     return bool(ratios) and statistics.median(ratios) > _TRAINED_OVER_RANDOM
+
+
+def _constant_at_first(model: nn.Module) -> Iterator[Tensor]:
+    """Yield the parameters of the norms, except BatchNorm's gains, which a GAN draws at random."""
+    for layer in model.modules():
+        if "Norm" in (kind := type(layer).__name__):
+            own = layer.named_parameters(recurse=False)
+            yield from (one for name, one in own if one.ndim == 1 and (name == "bias" or "BatchNorm" not in kind))
 
 
 def _largest_singular_value(matrix: Tensor) -> float:

@@ -18,7 +18,7 @@ def plan_of(recipe: Recipe) -> dict[str, Any]:
     length = math.prod(one.length for one in advice)
     trainer = {"precision": planned.tables["trainer"].get("precision", "auto"), "step_schedulers_every_batch": True}
     if (own.unit, new.unit) == (TimeUnit.BATCH, TimeUnit.SAMPLE):  # a method of the plan may resize the batches
-        trainer["max_duration"] = f"{round(new.value / length)}sp"
+        trainer |= {"max_duration": f"{round(new.value / length)}sp", "scale_schedule_ratio": 1}
     tables = {section: planned.tables[section] for section in ("optimizer", "scheduler", "algorithms")}
     return {**tables, "trainer": trainer, "length": length, "lengths": lengths}
 
