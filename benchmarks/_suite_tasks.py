@@ -79,7 +79,7 @@ TASKS = {
         data.cifar,
         partial(ResNet8, channels=3),
         "class",
-        _RESNET | {"epochs": 2},
+        _RESNET | {"lr": 0.02, "epochs": 2},
         augment=data.flipped,
         is_held_back=True,
     ),

@@ -193,7 +193,7 @@ def test_all_compatible_vision_methods_train_together_and_resume_exactly(left_ou
         task = Task(lambda: model, lambda: images(24))
         return task.fit(**using(*names), optimizers=make_optimizer(model), **arguments)
 
-    unbroken = fit(save_folder=tmp_path, save_interval="2ba")
+    unbroken = fit(save_folder=tmp_path, save_interval="1ba")
     assert_trained(unbroken)
     assert len(unbroken.saved_checkpoints) > 3
     for checkpoint in unbroken.saved_checkpoints[:-1]:

@@ -73,6 +73,6 @@ def _changes(now: Any, then: Any, path: str) -> list[str]:
         return [] if now == then else [f"{path[1:]} {then} -> {now}"]
     return [
         *(f"{f'{path}/{key}'[1:]} removed" for key in then if key not in now),
-        *(f"{f'{path}/{key}'[1:]} added" for key in now if key not in then),
+        *(f"{f'{path}/{key}'[1:]} added" for key in now if key not in then and now[key] is not None),
         *(change for key in now if key in then for change in _changes(now[key], then[key], f"{path}/{key}")),
     ]

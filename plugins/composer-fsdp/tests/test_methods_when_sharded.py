@@ -80,12 +80,14 @@ class Images(Scored):
 
 
 class Text(Scored):
-    def __init__(self):
-        from transformers import BertConfig, BertForMaskedLM
+    def __init__(self, causal=False):
+        from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel
 
         super().__init__()
         size = {"hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
-        self.bert = BertForMaskedLM(BertConfig(vocab_size=9, max_position_embeddings=8, **size))
+        self.network = BertForMaskedLM(BertConfig(vocab_size=9, max_position_embeddings=8, **size))
+        if causal:
+            self.network = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_positions=8, n_embd=8, n_layer=2, n_head=2))
         rows = zip(torch.randint(9, (13, 8)), torch.arange(8) < torch.randint(5, 9, (13, 1)), strict=True)
         self.data = [
             {"input_ids": ids, "attention_mask": real.long(), "labels": ids.roll(1).where(real, -100)}
@@ -93,7 +95,7 @@ class Text(Scored):
         ]
 
     def forward(self, batch):
-        return self.bert(batch["input_ids"], batch["attention_mask"]).logits.transpose(1, 2)
+        return self.network(batch["input_ids"], attention_mask=batch["attention_mask"]).logits.transpose(1, 2)
 
     def loss(self, outputs, batch):
         return F.cross_entropy(outputs, batch["labels"])
@@ -111,6 +113,8 @@ def model_for(name):
         size = {"hidden_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
         model = Images([])
         model.layers = ViTForImageClassification(ViTConfig(image_size=16, patch_size=4, num_labels=3, **size))
+    elif name in ("FusedGELU", "ModernTransformer"):
+        model = Text(causal=True)
     else:
         model = Text() if name in FOR_TEXT else Images([])
     if name not in FOR_BF16:

@@ -6,7 +6,7 @@ import pytest
 
 from composer_core import discovery
 from composer_recipes import Recipe
-from composer_tune import _observer
+from composer_tune import _jobs, _observer
 
 _PARTS = """
 import os, signal, time
@@ -123,6 +123,7 @@ def parts(install_plugin, monkeypatch, tmp_path):
     monkeypatch.setattr(
         _observer, "time", SimpleNamespace(perf_counter=lambda: module.clock[0], monotonic=time.monotonic)
     )
+    monkeypatch.setattr(_jobs, "gc", SimpleNamespace(collect=lambda: 0))  # slow after many tests, and only for timing
     monkeypatch.chdir(tmp_path)
     return module
 

@@ -41,7 +41,7 @@ def test_the_search_begins_with_the_plan_and_its_parts_and_tries_other_rates_and
 ):
     advice = [Advice("", {"algorithms.Shortcut": {"share": 0.3}}, 0.5), Advice("", {"algorithms.Idle": {}})]
     monkeypatch.setattr(_plan, "ask_rules", lambda situation: list(advice))
-    tune(recipe.override({"trainer.max_duration": "12ba"}), trials=12, **HERE)
+    tune(recipe.override({"trainer.max_duration": "12ba"}), trials=24, **HERE)
     tried = list(_study().recipes.values())[1:]
     assert [(*one["optimizer"], *one["algorithms"]) for one in tried[:4]] == [
         ("AdamW", "Shortcut", "Idle"),
@@ -51,7 +51,7 @@ def test_the_search_begins_with_the_plan_and_its_parts_and_tries_other_rates_and
     ]
     assert tried[0]["algorithms"]["Shortcut"] == {"share": 0.3}
     rates = {table["lr"] for one in tried for table in one["optimizer"].values()}
-    assert any({rate / 2, 2 * rate} <= rates for rate in rates)
+    assert any({rate / 2, 2 * rate} <= rates for rate in rates), rates
     assert 32 in {one["data"]["acme_parts:blobs"].get("train", {}).get("batch_size") for one in tried}
 
 

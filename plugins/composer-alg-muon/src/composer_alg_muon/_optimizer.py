@@ -101,7 +101,9 @@ class Muon(Optimizer):
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
         defaults |= {"weight_decay": weight_decay, "renormalize": renormalize, "adamw_weight_decay": adamw_weight_decay}
-        defaults |= {"normuon_beta": normuon_beta, "cautious_decay": cautious_decay, "ns_bf16": ns_bf16}
+        # Groups hold these only where they are on, so that a run from before they existed resumes as the same run.
+        options = {"normuon_beta": normuon_beta, "cautious_decay": cautious_decay or None, "ns_bf16": ns_bf16 or None}
+        defaults |= {name: value for name, value in options.items() if value is not None}
         adamw = {"adamw_lr": adamw_lr, "adamw_betas": tuple(adamw_betas), "adamw_eps": adamw_eps, "head_lr": head_lr}
         if isinstance(params, (Tensor, torch.nn.Module)):
             raise TypeError(f"Muon takes model.named_parameters(), and was given a {type(params).__name__}.")
@@ -165,7 +167,7 @@ class Muon(Optimizer):
         updates = updates.reshape(matrices.shape)
         rate = float(group["lr"])
         for weight, update in zip(weights, updates, strict=True):
-            if group.get("normuon_beta") is not None:  # an older checkpoint's groups lack the key
+            if group.get("normuon_beta") is not None:
                 update = self._with_even_rows(update, weight, group)
             if group["renormalize"]:
                 _renormalize(weight, math.sqrt(outputs), stacked)

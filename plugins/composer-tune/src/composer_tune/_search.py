@@ -143,9 +143,11 @@ class Search:
         return itertools.chain(dropped, self._rescaled(leader), neighbours(self._space, leader.point, history))
 
     def _rescaled(self, leader: Candidate) -> Iterator[Point]:
-        """Each optimizer, rate and batch size is tried once, whatever the methods beside it."""
-        tried = [(point["optimizer"], point.get("batch")) for point in self._study.points.values()]
-        return (one for one in self._space.rescaled(leader.point) if (one["optimizer"], one.get("batch")) not in tried)
+        """Each batch size and rate is tried once, whatever the methods beside it."""
+        points = self._study.points.values()
+        sizes, optimizers = [one.get("batch") for one in points], [one["optimizer"] for one in points]
+        yield from (one for one in self._space.other_batch_sizes(leader.point) if one["batch"] not in sizes)
+        yield from (one for one in self._space.other_rates(leader.point) if one["optimizer"] not in optimizers)
 
     def _unverified(self, leader: Candidate) -> Point | None:
         """The best of many noisy runs is probably lucky, so it runs again before anything is built on it."""

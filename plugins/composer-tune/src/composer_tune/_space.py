@@ -39,16 +39,18 @@ class Space:
                 if name not in self.origin["algorithms"]:
                     yield self.adding(self.origin, name, settings) | {"length": round(plan["lengths"].get(name, 1), 2)}
 
-    def rescaled(self, point: Point) -> Iterator[Point]:
-        """Yield the point with half and twice its learning rate, and then its batch size."""
+    def other_rates(self, point: Point) -> Iterator[Point]:
+        """Yield the point with half and twice its learning rate."""
         for name, settings in point["optimizer"].items():
             for factor in (0.5, 2) if settings.get("lr") else ():
                 yield point | {"optimizer": {name: settings | {"lr": float(f"{settings['lr'] * factor:.3g}")}}}
+
+    def other_batch_sizes(self, point: Point) -> Iterator[Point]:
+        """Yield the point with twice and half its batch size, if the data's builder takes one."""
         if own := self.options.get("batch_size"):
-            rest, size = {key: value for key, value in point.items() if key != "batch"}, point.get("batch", own)
-            for other in (2 * size, size // 2):
-                if max(own / _BATCH_FACTOR, 2) <= other <= own * _BATCH_FACTOR:
-                    yield rest | ({} if other == own else {"batch": other})
+            for size in (2 * point.get("batch", own), point.get("batch", own) // 2):
+                if size != own and max(own / _BATCH_FACTOR, 2) <= size <= own * _BATCH_FACTOR:
+                    yield point | {"batch": size}
 
     def optimizers(self) -> Iterator[dict[str, Any]]:
         """Yield each optimizer at each of its starting settings, those with suggestions of their own first."""
