@@ -57,6 +57,6 @@ def effects(runs):
                 cells.append("")
                 continue
             gain = _gain(task, median(own["composer"], "score"), median(without, "score"))
-            cost = median(own["composer"], "seconds") / median(without, "seconds")
-            cells.append(f"{gain:+.1f}{'%' * task.scores_a_loss} in {cost:.2f}x")
+            cost = own["composer"][-1]["seconds"] / median(without, "seconds")  # the run nearest in time
+            cells.append(f"{gain:+.1f}{'%' * task.scores_a_loss} in {cost:.1f}x")
         yield _row(task.title, *cells)

@@ -192,9 +192,9 @@ def race(options):
     for seed, name in itertools.product(range(options.seeds), names):
         for contender in _tuning.chosen(options, ["composer", *LOOPS[: 1 + bool(TASKS[name].muon)]]):
             run(name, contender, seed)
-        if options.ablate and seed == 0:
+        if options.ablate and seed == options.seeds - 1:
             for contender, change in removals(TASKS[name], runs[name]["composer"][0]["plan"]).items():
-                run(name, contender, seed, f"--set={change}")
+                run(name, contender, 0, f"--set={change}")
     if not options.only:
         runs = {name: runs[name] for name in names}
         print("", *_suite_tables.races(runs), "", *(_suite_tables.effects(runs) if options.ablate else ()), sep="\n")
