@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -16,7 +15,7 @@ from composer_core.loader import BatchLoader
 
 def some_batches(spec: DataSpec) -> Iterator[Any]:
     """Yield batches without end, as the model would get them. Call it under ``seed_context``."""
-    for _ in itertools.count():
+    while True:
         batch = None
         for batch in _one_pass(spec.dataloader):
             for transform in filter(None, (spec.batch_transforms, spec.microbatch_transforms)):

@@ -85,7 +85,8 @@ def find_learning_rate(
     losses: list[float] = []
     with seed_context(0), torch.enable_grad():
         trial = chosen.module_to_device(_copy_of(model))
-        trial.train() if not any(layer.training for layer in trial.modules()) else None
+        if not any(layer.training for layer in trial.modules()):
+            trial.train()
         stepper = optimizer(trial) if optimizer else torch.optim.AdamW(trial.parameters(), betas=(0.9, 0.99))
         ratios = [group["lr"] / stepper.param_groups[0]["lr"] for group in stepper.param_groups]
         for rate, batch in zip(rates, some_batches(ensure_data_spec(train_dataloader)), strict=False):
